@@ -1,0 +1,1 @@
+"""The training presets, as TOML files."""
