@@ -1,0 +1,146 @@
+"""Small files and whole folders: read as people save them, and written whole or not at all."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxattn.errors import CheckpointError
+
+PathLike = str | os.PathLike[str]
+
+MAX_JSON_BYTES = 100 * 2**20  # safetensors' own limit for a header
+LFS_POINTER = b"version https://git-lfs"
+
+
+def quoted(text: object) -> str:
+    """Quote a user's name or path for a message, with control characters spelled out."""
+    text = os.fspath(text) if isinstance(text, os.PathLike) else text
+    shown = repr(text)
+    return shown if len(shown) <= 400 else f"{shown[:200]}...{shown[-200:]}"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a JSON object in UTF-8, -16 or -32, with or without a byte-order mark."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(min(os.fstat(file.fileno()).st_size or MAX_JSON_BYTES, MAX_JSON_BYTES) + 1)
+    except OSError as error:
+        raise CheckpointError(f"{quoted(path)} cannot be read: {error.strerror}.") from error
+    if len(data) > MAX_JSON_BYTES:
+        raise CheckpointError(f"{quoted(path)} is larger than 100 MiB, which no JSON file of a model is.")
+    refuse_lfs_pointer(path, data)
+    return parse_json(data, quoted(path))
+
+
+def parse_json(data: bytes, what: str) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key, value in pairs:
+            if values.setdefault(key, value) is not value and values[key] != value:
+                raise ValueError(f"the key {quoted(key)} has two values")
+        return values
+
+    try:
+        value = json.loads(data, object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{what} is not valid JSON: {error}. Mend it, or fetch it again.") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{what} must hold a JSON object, in braces.")
+    return value
+
+
+def refuse_lfs_pointer(path: Path, head: bytes) -> None:
+    if head.removeprefix(b"\xef\xbb\xbf").startswith(LFS_POINTER):
+        raise CheckpointError(
+            f"{quoted(path)} is a Git LFS pointer, not the file that it points to. "
+            "Run `git lfs pull` in that repository."
+        )
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    """Replace `path` in one step, so that a reader never sees half a file."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+        _sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def check_format_version(path: Path, values: dict[str, Any], newest: int) -> None:
+    version = values.get("format_version")
+    if type(version) is not int or version < 1:
+        raise CheckpointError(f"{quoted(path)} has no valid format_version, so jaxattn did not write it.")
+    if version > newest:
+        raise CheckpointError(
+            f"{quoted(path)} has format version {version}, and this jaxattn reads up to version {newest}. "
+            "Upgrade jaxattn."
+        )
+
+
+def check_destination(destination: PathLike, *, force: bool, markers: tuple[str, ...]) -> Path:
+    """Return the real path to write to, if nothing of the user's would be lost there.
+
+    `force` replaces only a folder that holds one of the `markers`: a slip of the hand must not
+    cost a home folder.
+    """
+    path = Path(destination).expanduser().resolve()
+    try:
+        if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+            return path
+    except OSError as error:
+        raise CheckpointError(f"{quoted(destination)} cannot be written: {error.strerror}.") from error
+    if not force:
+        raise CheckpointError(
+            f"{quoted(destination)} already exists. Choose another name, or pass --force "
+            "(force=True in Python) to replace it."
+        )
+    if not any((path / marker).is_file() for marker in markers) or Path.cwd().is_relative_to(path):
+        raise CheckpointError(
+            f"{quoted(destination)} is the working folder or holds no {' or '.join(markers)}, and --force "
+            "replaces only an earlier output. Remove it yourself, or choose another name."
+        )
+    return path
+
+
+@contextlib.contextmanager
+def whole_folder(destination: PathLike, *, force: bool, markers: tuple[str, ...]) -> Iterator[Path]:
+    """Yield a folder to fill. It becomes `destination` once it is complete and on the disk."""
+    path = check_destination(destination, force=force, markers=markers)
+    stem = f".{path.name[:40]}.{uuid.uuid4().hex[:8]}"
+    draft, replaced = path.with_name(f"{stem}.partial"), path.with_name(f"{stem}.replaced")
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        for entry in (*draft.rglob("*"), draft):
+            _sync(entry)
+        check_destination(destination, force=force, markers=markers)  # it may have appeared meanwhile
+        try:
+            if path.exists():
+                path.rename(replaced)
+            draft.rename(path)
+        finally:
+            if replaced.exists() and not path.exists():
+                replaced.rename(path)
+        _sync(path.parent)
+        shutil.rmtree(replaced, ignore_errors=True)
+    except OSError as error:
+        reason = error.strerror or error
+        raise CheckpointError(f"{quoted(destination)} cannot be written: {reason}.") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,219 @@
+"""The architecture of a GPT. Its fields are a stored format: add to them, never rename them."""
+
+import dataclasses
+import difflib
+import math
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from jaxattn.errors import InputError
+
+Activation = Literal["gelu_tanh", "gelu", "quick_gelu", "silu", "relu", "relu_squared", "tanh"]
+
+# Far above any real model, and low enough that a damaged config is refused before anything is built.
+MAX_LAYERS = 4096
+MAX_HEAD_DIM = 2**16
+MAX_SIZE = 2**31 - 1
+
+_SIZES = (
+    *("vocab_size", "context_length", "num_layers", "num_heads", "width"),
+    *("num_kv_heads", "head_dim", "mlp_width", "sliding_window", "rope_original_context"),
+)
+_POSITIVE = (
+    *("norm_eps", "attention_scale"),
+    *("rope_theta", "rope_factor", "rope_low_freq_factor", "rope_high_freq_factor"),
+)
+_RATES = ("dropout", "attention_dropout", "embedding_dropout")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GPTConfig:
+    """The shape and arithmetic of a GPT. The defaults are GPT-2 124M."""
+
+    vocab_size: int = 50257
+    context_length: int = 1024
+    num_layers: int = 12
+    num_heads: int = 12
+    width: int = 768
+
+    num_kv_heads: int | None = None
+    """Key and value heads; by default one for each query head."""
+    head_dim: int | None = None
+    """By default width / num_heads."""
+    qk_norm: bool = False
+    """Normalise each query and key head, as Qwen3 does."""
+    sliding_window: int | None = None
+    """How many tokens a query sees, itself included; by default all before it."""
+    window_layers: tuple[int, ...] | None = None
+    """The layers that use the window; by default all."""
+    attention_scale: float | None = None
+    """The factor on q.k; by default 1 / sqrt(head_dim)."""
+    scale_attention_by_layer: bool = False
+    """Also divide the scores of layer i by i + 1."""
+
+    mlp_width: int | None = None
+    """By default 4 * width."""
+    gated_mlp: bool = False
+    activation: Activation = "gelu_tanh"
+
+    norm: Literal["layer", "rms"] = "layer"
+    norm_eps: float = 1e-5
+
+    bias: bool = True
+    """Biases in the linear layers and in LayerNorm. The head never has one."""
+    qkv_bias: bool | None = None
+    """Overrides `bias` for the query, key and value projection."""
+    mlp_bias: bool | None = None
+    """Overrides `bias` for the MLP."""
+    tie_embeddings: bool = True
+    """The head shares the token embedding's matrix."""
+
+    position_encoding: Literal["learned", "rope"] = "learned"
+    rope_theta: float = 10000.0
+    rope_scaling: Literal["none", "linear", "llama3"] = "none"
+    rope_factor: float = 1.0
+    rope_low_freq_factor: float = 1.0
+    rope_high_freq_factor: float = 4.0
+    rope_original_context: int = 8192
+
+    dropout: float = 0.0
+    attention_dropout: float | None = None
+    """Overrides `dropout` for the attention weights."""
+    embedding_dropout: float | None = None
+    """Overrides `dropout` for the embeddings."""
+
+    bos_id: int | None = None
+    eos_ids: tuple[int, ...] = ()
+    """The tokens with which the model ends a text."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, _typed(field.name, getattr(self, field.name), field.type))
+        self._check_ranges()
+        self._check_attention()
+        self._check_rope()
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_kv_heads or self.num_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.width // self.num_heads
+
+    @property
+    def inner_width(self) -> int:
+        return self.mlp_width or 4 * self.width
+
+    @property
+    def has_qkv_bias(self) -> bool:
+        return self.bias if self.qkv_bias is None else self.qkv_bias
+
+    @property
+    def has_mlp_bias(self) -> bool:
+        return self.bias if self.mlp_bias is None else self.mlp_bias
+
+    @property
+    def attention_dropout_rate(self) -> float:
+        return self.dropout if self.attention_dropout is None else self.attention_dropout
+
+    @property
+    def embedding_dropout_rate(self) -> float:
+        return self.dropout if self.embedding_dropout is None else self.embedding_dropout
+
+    def window_of(self, layer: int) -> int | None:
+        return self.sliding_window if self.window_layers is None or layer in self.window_layers else None
+
+    def attention_scale_of(self, layer: int) -> float:
+        scale = self.attention_scale or self.head_size**-0.5
+        return scale / (layer + 1) if self.scale_attention_by_layer else scale
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return every field as JSON holds it."""
+        fields = dataclasses.asdict(self)
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """The inverse of `to_dict`. Absent keys take their defaults, and unknown ones are refused."""
+        known = [field.name for field in dataclasses.fields(cls)]
+        for key in values:
+            if key not in known:
+                close = difflib.get_close_matches(str(key), known, n=1)
+                cure = f"Did you mean {close[0]!r}?" if close else f"The keys are: {', '.join(known)}."
+                raise InputError(f"The model config has an unknown key {key!r}. {cure}")
+        return cls(**values)
+
+    def _check_ranges(self) -> None:
+        for name in _SIZES:
+            limit = MAX_LAYERS if name == "num_layers" else MAX_SIZE
+            if (size := getattr(self, name)) is not None and not 1 <= size <= limit:
+                raise InputError(f"{name} is {size}; it must be between 1 and {limit}.")
+        for name in _POSITIVE:
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise InputError(f"{name} is {value}; it must be positive and finite.")
+        for name in _RATES:
+            if (rate := getattr(self, name)) is not None and not 0 <= rate < 1:
+                raise InputError(f"{name} is {rate}; it must be at least 0 and below 1.")
+
+    def _check_attention(self) -> None:
+        if self.head_dim is None and self.width % self.num_heads:
+            raise InputError(
+                f"width {self.width} is no multiple of num_heads {self.num_heads}. "
+                "Change one of them, or set head_dim."
+            )
+        if self.head_size > MAX_HEAD_DIM:
+            raise InputError(f"The head dim is {self.head_size}; it must be at most {MAX_HEAD_DIM}.")
+        if self.num_heads % self.kv_heads:
+            raise InputError(
+                f"num_heads {self.num_heads} is no multiple of num_kv_heads {self.kv_heads}. "
+                "Choose a num_kv_heads that divides it."
+            )
+        if self.window_layers is not None:
+            if self.sliding_window is None:
+                raise InputError("window_layers is set without a sliding_window. Set both, or neither.")
+            if outside := [layer for layer in self.window_layers if not 0 <= layer < self.num_layers]:
+                raise InputError(
+                    f"window_layers names layer {outside[0]}; the layers are 0 to {self.num_layers - 1}."
+                )
+
+    def _check_rope(self) -> None:
+        if self.position_encoding == "rope" and self.head_size % 2:
+            raise InputError(f"RoPE turns pairs of values, so the head dim {self.head_size} must be even.")
+        if self.position_encoding != "rope" and self.rope_scaling != "none":
+            raise InputError(f"rope_scaling is {self.rope_scaling!r}, which needs position_encoding 'rope'.")
+        if self.rope_scaling == "none" and self.rope_factor != 1:
+            raise InputError(f"rope_factor is {self.rope_factor}, which needs a rope_scaling.")
+        if self.rope_low_freq_factor >= self.rope_high_freq_factor:
+            raise InputError(
+                f"rope_low_freq_factor {self.rope_low_freq_factor} must be below "
+                f"rope_high_freq_factor {self.rope_high_freq_factor}."
+            )
+
+
+def _is_integer(value: object) -> bool:
+    return hasattr(value, "__index__") and not isinstance(value, bool)
+
+
+def _typed(name: str, value: Any, kind: Any) -> Any:
+    """Return `value` as the field's type. JSON and TOML give lists for tuples and 1 for 1.0."""
+    if isinstance(kind, types.UnionType):
+        return None if value is None else _typed(name, value, typing.get_args(kind)[0])
+    if typing.get_origin(kind) is Literal:
+        fits, wanted = value in typing.get_args(kind), f"one of {', '.join(typing.get_args(kind))}"
+        kind = str
+    elif typing.get_origin(kind) is tuple:
+        if isinstance(value, list | tuple) and all(map(_is_integer, value)):
+            return tuple(map(int, value))
+        fits, wanted = False, "a list of whole numbers"
+    elif kind is bool:
+        fits, wanted = isinstance(value, bool), "true or false"
+    elif kind is int:
+        fits, wanted = _is_integer(value), "a whole number"
+    else:
+        fits, wanted = isinstance(value, float) or (_is_integer(value) and abs(value) < 2**64), "a number"
+    if not fits:
+        raise InputError(f"{name} is {value!r:.80}; it must be {wanted}.")
+    return kind(value)

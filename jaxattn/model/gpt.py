@@ -1,0 +1,192 @@
+"""The whole model: embeddings, blocks and head."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxattn.dtypes import float_dtype
+from jaxattn.errors import InputError
+from jaxattn.model.block import MLP, Attention, Block, Precision, Stream
+from jaxattn.model.config import GPTConfig
+from jaxattn.model.layers import Embedding, Norm, dropout, subkey, wide_if_fp16
+from jaxattn.model.rope import rotation_at
+
+Ids = Int[Array | np.ndarray, "batch length"]
+
+# A block is a pytree, so all blocks of one structure share this function's trace and lowering.
+_run_block = jax.jit(Block.__call__)
+
+
+def part_names(config: GPTConfig) -> list[str]:
+    """The parts that can be kept in float32. Each name is the prefix of that part's weights."""
+    return [
+        "token_embedding",
+        *(["position_embedding"] if config.position_encoding == "learned" else []),
+        *(f"blocks.{layer}.{part}" for layer in range(config.num_layers) for part in ("attention", "mlp")),
+        *([] if config.tie_embeddings else ["head"]),
+    ]
+
+
+class GPT(nnx.Module):
+    """A decoder-only transformer. It is a pytree, so it passes through `jax.jit` and `jax.grad`.
+
+    Args:
+        config: The architecture.
+        rngs: Draws the initial weights, as GPT-2 does.
+        dtype: Matrix products and attention run in it. Norms and softmax are always float32, and
+            in float16 so is the residual stream.
+        param_dtype: The weights are kept in it.
+        implementation: The attention family; by default the best for the device.
+        float32_parts: Parts such as "blocks.3.mlp" that are kept and run in float32 all the same.
+    """
+
+    def __init__(
+        self,
+        config: GPTConfig,
+        *,
+        rngs: nnx.Rngs,
+        dtype: DTypeLike = jnp.float32,
+        param_dtype: DTypeLike = jnp.float32,
+        implementation: str | None = None,
+        float32_parts: Collection[str] = (),
+    ) -> None:
+        self.config = config
+        self.dtype = float_dtype(dtype)
+        self.param_dtype = float_dtype(param_dtype)
+        self.implementation = implementation
+        parts = part_names(config)
+        if unknown := sorted(set(float32_parts) - set(parts)):
+            raise InputError(
+                f"float32_parts names {unknown[0]!r}, which this model lacks. "
+                "Parts are named like 'token_embedding', 'blocks.0.attention' and 'blocks.0.mlp'."
+            )
+        self.float32_parts = tuple(part for part in parts if part in float32_parts)
+
+        def table(name: str, rows: int) -> Embedding:
+            return Embedding(rows, config.width, dtype=self._precision(name).params, key=rngs.params())
+
+        def block(layer: int) -> Block:
+            precision = self._precision(f"blocks.{layer}.attention")
+            attention = Attention(config, layer, precision, implementation, rngs)
+            mlp = MLP(config, self._precision(f"blocks.{layer}.mlp"), rngs)
+            return Block(config, attention, mlp, self.param_dtype)
+
+        learned = config.position_encoding == "learned"
+        self.token_embedding = table("token_embedding", config.vocab_size)
+        self.position_embedding = table("position_embedding", config.context_length) if learned else None
+        self.blocks = nnx.List([block(layer) for layer in range(config.num_layers)])
+        self.final_norm = Norm(config, config.width, dtype=self.param_dtype)
+        self.head = None if config.tie_embeddings else table("head", config.vocab_size)
+
+    def __call__(
+        self,
+        tokens: Ids,
+        *,
+        positions: Ids | None = None,
+        segment_ids: Ids | None = None,
+        dropout_rng: Array | None = None,
+    ) -> Float[Array, "batch length vocab"]:
+        """Return the float32 logits of each next token.
+
+        Args:
+            tokens: Token ids, [batch, length].
+            positions: Each token's position, [batch, length] or [1, length]; by default 0, 1, 2...
+            segment_ids: Only tokens with equal ids see each other, as in packed documents.
+            dropout_rng: A key turns dropout on.
+        """
+        hidden = self.hidden_states(
+            tokens, positions=positions, segment_ids=segment_ids, dropout_rng=dropout_rng
+        )
+        return self.logits(hidden)
+
+    def hidden_states(
+        self,
+        tokens: Ids,
+        *,
+        positions: Ids | None = None,
+        segment_ids: Ids | None = None,
+        dropout_rng: Array | None = None,
+    ) -> Stream:
+        """Everything before the head, the final norm included. The arguments are those of a call."""
+        tokens = _checked_ids("tokens", tokens, self.config.vocab_size)
+        positions = self._checked_positions(positions, tokens.shape)
+        rotation = rotation_at(self.config, positions)
+        x = self.embed(tokens, positions)
+        x = dropout(x, self.config.embedding_dropout_rate, subkey(dropout_rng, 0))
+        for layer, block in enumerate(self.blocks):
+            x = _run_block(block, x, rotation, segment_ids, subkey(dropout_rng, 1 + layer))
+        return self.normalise(x)
+
+    def embed(self, tokens: Array, positions: Array) -> Stream:
+        """Return the residual stream as the first block reads it."""
+        x = self.token_embedding(tokens).astype(jnp.float32)
+        if self.position_embedding is not None:
+            x = x + self.position_embedding(positions).astype(jnp.float32)
+        return x.astype(wide_if_fp16(self.dtype))
+
+    def normalise(self, x: Stream) -> Stream:
+        """Turn the last block's output into what the head reads."""
+        head_part = "token_embedding" if self.head is None else "head"
+        return self.final_norm(x).astype(self._precision(head_part).compute)
+
+    @property
+    def head_weight(self) -> Float[Array, "vocab width"]:
+        return (self.token_embedding if self.head is None else self.head).weight[...]
+
+    def logits(
+        self, hidden: Float[Array, "... width"], *, dtype: DTypeLike = jnp.float32
+    ) -> Float[Array, "... vocab"]:
+        """Apply the head to any slice of `hidden_states`.
+
+        In training, `dtype=model.dtype` halves the logits' memory and keeps the two products of
+        the backward pass in 16 bits.
+        """
+        weight = self.head_weight.astype(hidden.dtype)
+        return jnp.einsum("...w,vw->...v", hidden, weight, preferred_element_type=dtype)
+
+    def _precision(self, part: str) -> Precision:
+        if part in self.float32_parts:
+            return Precision(jnp.dtype(jnp.float32), jnp.dtype(jnp.float32))
+        return Precision(self.dtype, self.param_dtype)
+
+    def _checked_positions(self, positions: Ids | None, shape: tuple[int, ...]) -> Array:
+        # RoPE is defined at any position, while a learned table ends.
+        limit = None if self.position_embedding is None else self.config.context_length
+        if positions is None:
+            if limit is not None and shape[1] > limit:
+                raise InputError(
+                    f"The input has {shape[1]} tokens a row, and the model's context_length is {limit}. "
+                    "Pass fewer tokens."
+                )
+            return jnp.arange(shape[1])[None]
+        checked = _checked_ids("positions", positions, limit)
+        if checked.shape not in (shape, (1, shape[1])):
+            raise InputError(f"positions has shape {checked.shape}; it must have the tokens' shape {shape}.")
+        return checked
+
+
+def _checked_ids(name: str, ids: Any, limit: int | None) -> Array:
+    traced = isinstance(ids, jax.core.Tracer)
+    if not isinstance(ids, jax.Array):
+        try:
+            ids = np.asarray(ids)
+        except ValueError as error:
+            raise InputError(f"The rows of {name} differ in length. Pad them to one length.") from error
+    if ids.ndim != 2 or ids.size == 0 or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise InputError(
+            f"{name} is {ids.dtype}{list(ids.shape)}; it must be integers of shape [batch, length], "
+            "with at least one of each."
+        )
+    if limit is not None and not traced:
+        with jax.ensure_compile_time_eval():
+            lowest, highest = int(ids.min()), int(ids.max())
+        if lowest < 0 or highest >= limit:
+            outside = lowest if lowest < 0 else highest
+            raise InputError(f"{name} holds {outside}, and this model takes 0 to {limit - 1}.")
+    return jnp.asarray(ids, jnp.int32)

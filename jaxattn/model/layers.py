@@ -1,0 +1,92 @@
+"""The layers that hold parameters. Their attribute names are the stored names of the weights."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxattn.bias import add_bias
+from jaxattn.model.config import Activation, GPTConfig
+
+INIT_STD = 0.02
+
+ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "silu": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "relu_squared": lambda x: jnp.square(jax.nn.relu(x)),
+    "tanh": jnp.tanh,
+}
+
+
+def wide_if_fp16(dtype: DTypeLike) -> jnp.dtype:
+    """The dtype of the residual stream and of the norms' parameters, which outgrow fp16's range."""
+    return jnp.dtype(jnp.float32 if jnp.dtype(dtype) == jnp.float16 else dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
+def _normal(key: Array, std: float, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+    return (std * jax.random.normal(key, shape, jnp.float32)).astype(dtype)
+
+
+class Linear(nnx.Module):
+    """`x @ weight.T + bias` in the dtype of `x`.
+
+    The weight is [out, in], as in PyTorch: conversion transposes nothing, and each output of a
+    matrix-vector product reads one contiguous row.
+    """
+
+    def __init__(
+        self, inputs: int, outputs: int, *, bias: bool, dtype: DTypeLike, key: Array, std: float = INIT_STD
+    ) -> None:
+        self.weight = nnx.Param(_normal(key, std, (outputs, inputs), dtype))
+        self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        y = jnp.einsum("...i,oi->...o", x, self.weight[...].astype(x.dtype))
+        return y if self.bias is None else add_bias(y, self.bias[...])
+
+
+class Embedding(nnx.Module):
+    """A table with a row for each id."""
+
+    def __init__(self, rows: int, width: int, *, dtype: DTypeLike, key: Array) -> None:
+        self.weight = nnx.Param(_normal(key, INIT_STD, (rows, width), dtype))
+
+    def __call__(self, ids: Int[Array, "..."]) -> Float[Array, "... width"]:
+        # A traced id cannot raise. Outside the table it gives NaN, never another token's row.
+        return self.weight[...].at[ids].get(mode="fill", wrap_negative_indices=False)
+
+
+class Norm(nnx.Module):
+    """LayerNorm or RMSNorm over the last axis. The result is float32, whatever the input."""
+
+    def __init__(self, config: GPTConfig, width: int, *, dtype: DTypeLike) -> None:
+        self.centred = config.norm == "layer"
+        self.eps = config.norm_eps
+        self.weight = nnx.Param(jnp.ones(width, wide_if_fp16(dtype)))
+        self.bias = nnx.Param(jnp.zeros(width, wide_if_fp16(dtype))) if self.centred and config.bias else None
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        x = x.astype(jnp.float32)
+        if self.centred:
+            x = x - x.mean(-1, keepdims=True)
+        x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps)
+        x = x * self.weight[...].astype(jnp.float32)
+        return x if self.bias is None else x + self.bias[...].astype(jnp.float32)
+
+
+def dropout(x: Array, rate: float, key: Array | None) -> Array:
+    if key is None or rate == 0:
+        return x
+    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
+
+
+def subkey(key: Array | None, index: int) -> Array | None:
+    return None if key is None else jax.random.fold_in(key, index)

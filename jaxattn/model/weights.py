@@ -1,0 +1,42 @@
+"""A model's weights as a flat dict under their stored names, such as "blocks.0.mlp.up.weight"."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+
+from jaxattn.errors import CheckpointError
+from jaxattn.model.config import GPTConfig
+from jaxattn.model.gpt import GPT
+
+
+def abstract_model(config: GPTConfig, **options: Any) -> GPT:
+    """Return a GPT with a `ShapeDtypeStruct` for each weight. `options` are those of `GPT`."""
+    return nnx.eval_shape(lambda: GPT(config, rngs=nnx.Rngs(0), **options))
+
+
+def named_weights(model: nnx.Module | nnx.State[Any, Any]) -> dict[str, Any]:
+    """Return the weights of a model, of one of its parts, or of its `nnx.state`."""
+    return {name: variable.get_value() for name, variable in _variables(model).items()}
+
+
+def with_weights[M: nnx.Module | nnx.State[Any, Any]](model: M, weights: Mapping[str, Any]) -> M:
+    """Return a copy of `model` that holds `weights`: the inverse of `named_weights`."""
+    model = nnx.clone(model)
+    variables = _variables(model)
+    if missing := [name for name in variables if name not in weights]:
+        raise CheckpointError(f"The weight {missing[0]!r} is missing.")
+    for name, weight in weights.items():
+        if name not in variables:
+            raise CheckpointError(f"The weight {name!r} has no place in this model.")
+        if tuple(weight.shape) != (wanted := variables[name].get_value().shape):
+            raise CheckpointError(
+                f"The weight {name!r} has shape {list(weight.shape)}, and the config gives {list(wanted)}."
+            )
+        variables[name].set_raw_value(weight)
+    return model
+
+
+def _variables(model: nnx.Module | nnx.State[Any, Any]) -> dict[str, nnx.Variable[Any]]:
+    state = model if isinstance(model, nnx.State) else nnx.state(model, nnx.Param)
+    return {".".join(map(str, path)): variable for path, variable in nnx.to_flat_state(state)}

@@ -1,0 +1,150 @@
+"""Text to token ids and back: bytes, a text's characters, or any `tokenizers` tokenizer."""
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+from tokenizers import decoders, models, pre_tokenizers
+
+from jaxattn.errors import InputError
+
+TOKENIZER_FILE = "tokenizer.json"
+
+_PIECE_CHARS = 2**16  # `tokenizers` needs 100 bytes a token, and spreads a batch of pieces over the cores
+_PIECES_A_BATCH = 32
+_CUT = re.compile(r"(?<=\S\n)(?=\S)|(?<=\w)(?= \w)")
+_CUT_CONTEXT = 256
+
+
+class Tokenizer:
+    """Every kind is an ordinary `tokenizers` tokenizer; bytes and characters also have a quick path."""
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self.backend = backend
+        vocabulary = backend.get_vocab()
+        self.vocab_size: int = max(vocabulary.values(), default=-1) + 1
+        self.kind: Literal["bytes", "characters", "subwords"] = "subwords"
+        if self.vocab_size == 256 and self == _byte_backend():
+            self.kind = "bytes"
+        elif vocabulary and all(len(token) == 1 for token in vocabulary):
+            alphabet = sorted(vocabulary)
+            if self == _character_backend(alphabet):
+                self.kind = "characters"
+                self._ids = np.full(ord(alphabet[-1]) + 2, -1, np.int32)  # the last stands for all above
+                self._ids[[ord(character) for character in alphabet]] = np.arange(len(alphabet))
+
+    @classmethod
+    def for_bytes(cls) -> Self:
+        """A token for each byte of UTF-8; its id is the byte's value."""
+        return cls(_byte_backend())
+
+    @classmethod
+    def for_characters(cls, text: Iterable[str]) -> Self:
+        """A token for each character that occurs in `text`, in the order of their code points."""
+        if not (alphabet := sorted(set(text))):
+            raise InputError("The text is empty, so it has no characters to make a tokenizer of.")
+        return cls(_character_backend(alphabet))
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str]) -> Self:
+        """Read a tokenizer.json, a folder that holds one, or that of a Hugging Face hub id."""
+        path = Path(source).expanduser()
+        if not os.path.exists(path):
+            from jaxattn.checkpoints import hub  # the hub's client is slow to import
+
+            path = hub.download(source, [TOKENIZER_FILE])
+        if path.is_dir():
+            path = path / TOKENIZER_FILE
+            if not path.is_file():
+                raise InputError(f"{os.fspath(source)!r} has no {TOKENIZER_FILE}. Name a source with one.")
+        try:
+            data = path.read_bytes()
+            return cls(tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data))))
+        except Exception as error:  # `tokenizers` raises plain Exception
+            raise InputError(f"{str(path)!r} cannot be read as a {TOKENIZER_FILE}: {error}") from error
+
+    def save(self, directory: str | os.PathLike[str]) -> None:
+        (Path(directory) / TOKENIZER_FILE).write_text(self.backend.to_str(), encoding="utf-8")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the content of its tokenizer.json."""
+        return json.loads(self.backend.to_str())
+
+    def encode(self, text: str, *, special_tokens: bool = False) -> NDArray[np.int32]:
+        """Return the ids of `text`. `special_tokens` adds what the model puts round a prompt, such as BOS."""
+        try:
+            if self.kind == "bytes":
+                return np.frombuffer(text.encode("utf-8", "surrogateescape"), np.uint8).astype(np.int32)
+            code_points = text.encode("utf-32-le" if self.kind == "characters" else "utf-8")
+        except UnicodeEncodeError as error:
+            raise InputError(f"The text is not valid Unicode at character {error.start}.") from error
+        if self.kind == "characters":
+            ids = self._ids.take(np.frombuffer(code_points, "<u4"), mode="clip")
+            if ids.size and ids[first := int(ids.argmin())] < 0:
+                raise InputError(
+                    f"The character {text[first]!r} is not among this tokenizer's {self.vocab_size}. "
+                    "Use only characters of the text that it was made from."
+                )
+            return ids
+        pieces = [text] if special_tokens else self._pieces(text)
+        batches = (
+            self.backend.encode_batch_fast(list(batch), add_special_tokens=special_tokens)
+            for batch in itertools.batched(pieces, _PIECES_A_BATCH)
+        )
+        return np.concatenate([np.array(piece.ids, np.int32) for batch in batches for piece in batch])
+
+    def decode(self, ids: Iterable[int] | NDArray[Any]) -> str:
+        """Return the text of `ids`. An id that is no token, as in a padded vocabulary, gives nothing."""
+        known = [int(token) for token in ids if 0 <= token < self.vocab_size]
+        return self.backend.decode(known, skip_special_tokens=False)
+
+    def __eq__(self, other: object) -> bool:
+        backend = other.backend if isinstance(other, Tokenizer) else other
+        return isinstance(backend, tokenizers.Tokenizer) and backend.to_str() == self.backend.to_str()
+
+    def __hash__(self) -> int:
+        return hash(self.vocab_size)
+
+    def _pieces(self, text: str) -> Iterator[str]:
+        """Cut a long text, but only where the cut is seen to change no token."""
+        start = 0
+        for target in range(_PIECE_CHARS, len(text), _PIECE_CHARS):
+            candidates = itertools.islice(_CUT.finditer(text, target, target + _PIECE_CHARS // 2), 4)
+            if cut := next((m.start() for m in candidates if self._is_clean_cut(text, m.start())), None):
+                yield text[start:cut]
+                start = cut
+        yield text[start:]
+
+    def _is_clean_cut(self, text: str, cut: int) -> bool:
+        before, after = text[cut - _CUT_CONTEXT : cut], text[cut : cut + _CUT_CONTEXT]
+        left, right, whole = (
+            self.backend.encode(piece, add_special_tokens=False).ids
+            for piece in (before, after, before + after)
+        )
+        return left + right == whole
+
+
+def _byte_backend() -> tokenizers.Tokenizer:
+    # ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 up.
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = map(chr, itertools.count(256))
+    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _character_backend(alphabet: list[str]) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.BPE({character: i for i, character in enumerate(alphabet)}, []))
+    backend.decoder = decoders.Fuse()
+    return backend
