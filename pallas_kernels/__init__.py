@@ -1,0 +1,1 @@
+"""Kernels: arrays in, arrays out. Internal; users call `jaxattn`."""

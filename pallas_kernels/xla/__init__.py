@@ -1,0 +1,13 @@
+"""Blockwise attention in `jax.numpy`: any device and any call, in memory linear in the length."""
+
+from pallas_kernels.contract import Inputs, Masks, Options
+from pallas_kernels.xla.backward import backward
+from pallas_kernels.xla.forward import forward
+
+__all__ = ["BACKWARD", "backward", "forward", "refusal"]
+
+BACKWARD = "sequential"
+
+
+def refusal(inputs: Inputs, masks: Masks, options: Options) -> str | None:
+    return None

@@ -1,0 +1,166 @@
+"""`dot_product_attention`, its VJP over the kernel families, and `explain`."""
+
+import functools
+from typing import Any, Literal, overload
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from jaxattn import arguments, dispatch
+from jaxattn.hardware import current_hardware, hardware_with
+from jaxattn.varying import vary_together
+from pallas_kernels import softmax
+from pallas_kernels.contract import Inputs, Masks, Options
+
+type Result = tuple[jax.Array, jax.Array]  # out, lse
+type Saved = tuple[Inputs, jax.Array | None, Masks, Result]
+
+
+@overload
+def dot_product_attention(
+    *operands: ArrayLike | None, return_residual: Literal[False] = False, **options: Any
+) -> Float[Array, "*batch queries heads dim"]: ...
+@overload
+def dot_product_attention(
+    *operands: ArrayLike | None, return_residual: Literal[True], **options: Any
+) -> tuple[Float[Array, "*batch queries heads dim"], Float[Array, "*batch queries heads"]]: ...
+def dot_product_attention(  # type: ignore[misc]
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: str | None = None,
+    return_residual: bool = False,
+    query_offset: ArrayLike = 0,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: jax.Array | None = None,
+    backward: str | None = None,
+) -> jax.Array | Result:
+    """softmax(scale * query . key + bias) . value, in the fastest kernel that takes the call.
+
+    The arguments up to `return_residual` mean what they do in `jax.nn.dot_product_attention`.
+    A query that sees no key gives 0, and what lies past a stated length reaches nothing.
+
+    Args:
+        query: [batch, queries, heads, dim] in float32, bfloat16 or float16. The batch axis is optional.
+        key: [batch, keys, kv_heads, dim]; `heads` is a multiple of `kv_heads`.
+        value: like `key`.
+        bias: added to the logits; broadcasts to [batch, heads, queries, keys].
+        mask: booleans that broadcast likewise, True where a key is visible.
+        scale: 1 / sqrt(dim) by default.
+        is_causal: query i sees the keys up to `query_offset + i`.
+        query_seq_lengths: [batch]; later queries give 0.
+        key_value_seq_lengths: [batch]; later keys are hidden.
+        local_window_size: how many keys a query sees to the (left, right) of its own position.
+        implementation: "hopper", "xla" or "auto". None takes JAXATTN_IMPLEMENTATION, else "auto".
+        return_residual: also return the log-sum-exp, float32 [batch, queries, heads] and differentiable.
+        query_offset: an int or [batch], the position of the first query among the keys. May be traced.
+        segment_ids: [batch, length], or a (query, key) pair. Only equal ids see each other.
+        logits_soft_cap: makes the logits `cap * tanh(scale * query . key / cap)`, before the bias.
+        sinks: [heads], logits that join each softmax's denominator.
+        dropout_rate: the share of attention weights to drop.
+        dropout_rng: the key for dropout. Every family draws the same pattern from it.
+        backward: "auto", or "deterministic" for gradients with the same bits on every run.
+            None takes JAXATTN_BACKWARD, else "auto".
+
+    Raises:
+        ValueError: an argument is wrong.
+        UnsupportedError: the named implementation cannot take the call.
+    """
+    inputs, sinks, masks, options = arguments.parse(
+        current_hardware(query, key, value),
+        query,
+        key,
+        value,
+        bias,
+        mask,
+        scale=scale,
+        is_causal=is_causal,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        local_window_size=local_window_size,
+        query_offset=query_offset,
+        segment_ids=segment_ids,
+        logits_soft_cap=logits_soft_cap,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        backward=backward,
+    )
+    family = dispatch.choose(inputs, masks, options, implementation)
+    out, lse = _attend(family, options, *vary_together((inputs, sinks, masks)))
+    out = out.reshape(jnp.shape(query))
+    return (out, lse.swapaxes(1, 2).reshape(out.shape[:-1])) if return_residual else out
+
+
+def explain(
+    *operands: Any,
+    capability: tuple[int, int] | None = None,
+    implementation: str | None = None,
+    return_residual: bool = False,
+    **options: Any,
+) -> dispatch.Plan:
+    """Says how `dot_product_attention` would run with these arguments, and runs nothing.
+
+    Any array may be a `jax.ShapeDtypeStruct`. `capability=(7, 5)` plans for a card that is not here.
+    """
+    leaves, tree = jax.tree.flatten((operands, options))
+    hardware = current_hardware(*leaves) if capability is None else hardware_with(capability)
+    abstract = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
+    plans = []
+
+    def trace(arrays: dict[int, jax.Array]) -> None:
+        args, kwargs = tree.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
+        call = arguments.parse(hardware, *args, **kwargs)
+        plans.append(dispatch.plan(call.inputs, call.masks, call.options, implementation))
+
+    jax.eval_shape(trace, abstract)
+    return plans[0]
+
+
+# Both passes are jitted, so a model traces and compiles each kernel once for all of its layers.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _forward(family: str, options: Options, inputs: Inputs, sinks: jax.Array | None, masks: Masks) -> Result:
+    dtype = inputs.query.dtype
+    if sinks is None:
+        return dispatch.family(family).forward(inputs, masks, options, dtype)
+    out, lse = softmax.add_sinks(*dispatch.family(family).forward(inputs, masks, options, jnp.float32), sinks)
+    if masks.query_lengths is not None:  # a query that is not there has no sink either
+        present = jnp.arange(lse.shape[2], dtype=jnp.int32) < masks.query_lengths[:, None, None]
+        lse = jnp.where(present, lse, -jnp.inf)
+    return out.astype(dtype), lse
+
+
+def _forward_and_save(
+    family: str, options: Options, inputs: Inputs, sinks: jax.Array | None, masks: Masks
+) -> tuple[Result, Saved]:
+    result = _forward(family, options, inputs, sinks, masks)
+    return result, (inputs, sinks, masks, result)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _backward(
+    family: str, options: Options, saved: Saved, cotangents: Result
+) -> tuple[Inputs, jax.Array | None, None]:
+    inputs, sinks, masks, result = saved
+    gradients = dispatch.family(family).backward(inputs, masks, options, *result, *cotangents)
+    if sinks is None:
+        return gradients, None, None
+    lse, delta = softmax.backward_rows(*result, *cotangents)
+    return gradients, -(jnp.exp(sinks[:, None] - lse) * delta).sum((0, 2)), None
+
+
+_attend = jax.custom_vjp(_forward, nondiff_argnums=(0, 1))
+_attend.defvjp(_forward_and_save, _backward)

@@ -1,0 +1,88 @@
+"""What a device can do, and which device a trace is for."""
+
+import jax
+
+from jaxattn.errors import InputError
+from pallas_kernels.contract import Hardware
+
+_KIB = 1024
+# From each capability up: the shared memory that a block may have. Only plans for absent cards use it.
+_SHARED_MEMORY = {
+    (0, 0): 48 * _KIB,
+    (7, 0): 96 * _KIB,
+    (7, 5): 64 * _KIB,
+    (8, 0): 163 * _KIB,
+    (8, 6): 99 * _KIB,
+    (9, 0): 227 * _KIB,
+    (12, 0): 99 * _KIB,
+}
+
+
+def hardware_of(device: jax.Device) -> Hardware:  # type: ignore[valid-type]
+    major, _, minor = str(getattr(device, "compute_capability", "")).partition(".")
+    if not (major.isdigit() and minor.isdigit()):  # AMD's GPUs answer with a name such as gfx942
+        return Hardware(device.platform, device.device_kind)
+    return Hardware(
+        device.platform,
+        device.device_kind,
+        capability=(int(major), int(minor)),
+        multiprocessors=device.core_count,
+        shared_memory=device.shared_memory_per_block_optin,
+    )
+
+
+def hardware_with(capability: tuple[int, int]) -> Hardware:
+    """A card that is not here, to plan for."""
+    is_pair = isinstance(capability, tuple | list) and len(capability) == 2
+    if not (is_pair and all(isinstance(part, int) and part >= 0 for part in capability)):
+        raise InputError(f"capability is {capability!r}; pass (major, minor), such as (7, 5) for a T4.")
+    major, minor = capability
+    generation = max(least for least in _SHARED_MEMORY if least <= (major, minor))
+    return Hardware("gpu", "a GPU", (major, minor), shared_memory=_SHARED_MEMORY[generation])
+
+
+def default_hardware() -> Hardware:
+    """`jax.default_device`, else the first device."""
+    device = jax.config.jax_default_device
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    return hardware_of(device)
+
+
+def current_hardware(*operands: object) -> Hardware:
+    """The device that a call on `operands` will run on.
+
+    A trace does not see its device. So go by the operands' devices or mesh, else by the enclosing
+    mesh, else by the default device.
+    """
+    meshes = []
+    for operand in operands:
+        if isinstance(operand, jax.core.Tracer):
+            meshes.append(jax.typeof(operand).sharding.mesh)
+        elif isinstance(operand, jax.Array) and operand.committed:
+            return _the_one({hardware_of(device) for device in operand.devices()})
+    default = default_hardware()
+    for mesh in (*meshes, jax.sharding.get_abstract_mesh()):
+        if (described := mesh.abstract_device) is not None:
+            if described.device_kind == default.name:
+                return default
+            return _find(described.platform, described.device_kind)
+    return default
+
+
+def _find(platform: str, kind: str) -> Hardware:
+    """A traced mesh knows only the kind of its devices; a real device of that kind knows the rest."""
+    for device in jax.devices():
+        if device.device_kind == kind:
+            return hardware_of(device)
+    return Hardware(platform, kind)
+
+
+def _the_one(found: set[Hardware]) -> Hardware:
+    if len({hardware.capability for hardware in found}) > 1:
+        names = " and ".join(sorted(map(str, found)))
+        raise InputError(
+            f"The arrays lie on {names}, and one process serves one compute capability. "
+            "Choose the GPUs of one kind with CUDA_VISIBLE_DEVICES."
+        )
+    return min(found, key=lambda hardware: hardware.multiprocessors)

@@ -1,0 +1,89 @@
+"""What every attention family takes and gives.
+
+Query, key, value and out are [batch, length, heads, dim]; lse is float32 [batch, heads, length] in
+natural log. Every traced operand leads with the batch axis, so a call can be cut or joined along it.
+"""
+
+import dataclasses
+from typing import NamedTuple, Protocol
+
+import jax
+from jax.typing import DTypeLike
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """What a kernel may assume about its device."""
+
+    platform: str
+    name: str
+    capability: tuple[int, int] | None = None  # None unless it is an NVIDIA GPU
+    multiprocessors: int = 1
+    shared_memory: int = 0  # bytes that one block may have
+
+    def __str__(self) -> str:
+        if self.capability is None:
+            return self.name
+        return "{} (compute capability {}.{})".format(self.name, *self.capability)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """The part of a call that is fixed while tracing."""
+
+    hardware: Hardware
+    scale: float
+    # How far a query sees to either side of its own position; None is no limit. Causal is `right=0`.
+    left: int | None = None
+    right: int | None = None
+    soft_cap: float | None = None
+    dropout_rate: float = 0.0
+    deterministic: bool = False
+
+
+class Masks(NamedTuple):
+    """The traced operands that decide which query-key pairs count. None means no restriction."""
+
+    query_offset: jax.Array | None = None  # int32 [batch]: the first query's position among the keys
+    query_lengths: jax.Array | None = None  # int32 [batch]
+    key_lengths: jax.Array | None = None  # int32 [batch]
+    query_segments: jax.Array | None = None  # int32 [batch, queries]
+    key_segments: jax.Array | None = None  # int32 [batch, keys]
+    dense: jax.Array | None = None  # bool, broadcastable to [batch, heads, queries, keys]
+    dropout_seeds: jax.Array | None = None  # uint32 [batch, heads, 4], from `dropout.seeds`
+
+
+class Inputs(NamedTuple):
+    """The differentiable operands, and likewise their gradients."""
+
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    bias: jax.Array | None = None  # broadcastable to [batch, heads, queries, keys]
+
+
+class Family(Protocol):
+    """A module that implements attention for some devices."""
+
+    BACKWARD: str  # the name of its backward strategy
+
+    def refusal(self, inputs: Inputs, masks: Masks, options: Options) -> str | None:
+        """Why it cannot take this call, or None. Reads only shapes and dtypes."""
+
+    def forward(
+        self, inputs: Inputs, masks: Masks, options: Options, out_dtype: DTypeLike
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns out and lse. `out_dtype` is the query's or float32, so a caller that merges rounds once."""
+
+    def backward(
+        self,
+        inputs: Inputs,
+        masks: Masks,
+        options: Options,
+        out: jax.Array,
+        lse: jax.Array,
+        d_out: jax.Array,
+        d_lse: jax.Array,
+    ) -> Inputs:
+        """Returns the gradients. `out` and `lse` may cover more keys than `inputs` holds; the result
+        is then these keys' exact summand of the whole."""

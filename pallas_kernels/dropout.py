@@ -1,0 +1,58 @@
+"""Dropout from a counter: a pair's fate is a hash of its indices, so a backward pass makes it again.
+
+Each query and each key is hashed once to a word, and a pair costs only a cheap mix of its two words.
+That suits any tile shape, and a transposed tile too. It is all uint32 arithmetic that kernels can run.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.masking import Index
+
+# Odd multipliers with good avalanche: MurmurHash3's finalizer constants.
+_FIRST, _SECOND = np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
+
+
+def seeds(
+    rng: jax.Array,
+    batch: int,
+    heads: int,
+    *,
+    first_batch: Index = 0,
+    first_head: Index = 0,
+    first_query: Index = 0,
+    first_key: Index = 0,
+) -> jax.Array:
+    """uint32 [batch, heads, 4]: two words for `word` of a query, then two for `word` of a key.
+
+    The `first_*` values are the global indices at which this call starts, so that a shard draws what
+    the whole would. Those of the query and the key may be [batch].
+    """
+    words = jax.random.bits(rng, (3, 4), jnp.uint32)
+    row = _unsigned(first_batch) + jnp.arange(batch, dtype=jnp.uint32)[:, None, None]
+    head = _unsigned(first_head) + jnp.arange(heads, dtype=jnp.uint32)[None, :, None]
+    mixed = _mix(_mix(_mix(row + words[0]) ^ words[1]) ^ _mix(head + words[2]))
+    query, key = (jnp.broadcast_to(_unsigned(first), (batch,)) for first in (first_query, first_key))
+    zero = jnp.zeros(batch, jnp.uint32)
+    return mixed + jnp.stack([query, zero, key, zero], axis=-1)[:, None, :]
+
+
+def word(index: jax.Array, shift: jax.Array, salt: jax.Array) -> jax.Array:
+    """The hash of a query or key index. It is one to one, so no two rows of a head drop alike."""
+    return _mix(_mix(index.astype(jnp.uint32) + shift) ^ salt)
+
+
+def keeps(query_word: jax.Array, key_word: jax.Array, rate: float) -> jax.Array:
+    x = (query_word ^ key_word) * _FIRST
+    return (x ^ (x >> np.uint32(15))) * _SECOND >= np.uint32(min(round(rate * 2**32), 2**32 - 1))
+
+
+def _unsigned(index: Index) -> jax.Array:
+    return jnp.asarray(index, jnp.int32).astype(jnp.uint32)
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    x = (x ^ (x >> np.uint32(16))) * _FIRST
+    x = (x ^ (x >> np.uint32(13))) * _SECOND
+    return x ^ (x >> np.uint32(16))

@@ -1,0 +1,28 @@
+"""The algebra of (out, lse) pairs that every family shares."""
+
+import jax
+import jax.numpy as jnp
+
+
+def backward_rows(
+    out: jax.Array, lse: jax.Array, d_out: jax.Array, d_lse: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The two numbers a backward pass needs for each query, as float32 [batch, heads, length].
+
+    With them P = exp(S - lse) and dS = P * (dP - delta). A query that sees no key gets an lse of +inf
+    and a delta of 0, which make its P and dS zero without a mask.
+    """
+    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1).transpose(0, 2, 1) - d_lse
+    empty = lse == -jnp.inf
+    return jnp.where(empty, jnp.inf, lse), jnp.where(empty, 0.0, delta)
+
+
+def add_sinks(out: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Adds a key of value 0 to each softmax. `sinks` holds its float32 logit for each head."""
+    total = jnp.logaddexp(lse, sinks[:, None])
+    return out * share(lse, total).transpose(0, 2, 1)[..., None], total
+
+
+def share(part: jax.Array, total: jax.Array) -> jax.Array:
+    """The weight that a part of a softmax has in the whole, from their lse. 0 if both are empty."""
+    return jnp.exp(part - jnp.where(total == -jnp.inf, 0.0, total))

@@ -1,0 +1,37 @@
+"""The forward pass: for each block of queries, an online softmax over its visible blocks of keys."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.contract import Inputs, Masks, Options
+from pallas_kernels.xla.tiles import Span, Tiles, from_groups, join_heads
+
+type Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, largest logit, sum of weights
+type Result = tuple[jax.Array, jax.Array]
+
+
+def forward(inputs: Inputs, masks: Masks, options: Options, out_dtype: DTypeLike) -> Result:
+    tiles = Tiles(inputs, masks, options)
+
+    def attend(rows: Span, result: Result) -> Result:
+        def accumulate(columns: Span, softmax: Softmax) -> Softmax:
+            values, top, total = softmax
+            logits = tiles.scores(rows, columns).logits
+            new_top = jnp.maximum(top, logits.max(-1))
+            shift = jnp.where(new_top == -jnp.inf, 0.0, new_top)
+            weights, decay = jnp.exp(logits - shift[..., None]), jnp.exp(top - shift)
+            value = columns.read(tiles.value)[:, :, 0]
+            update = tiles.product("bhgqk,bhkd->bhgqd", tiles.drop(weights, rows, columns), value)
+            return values * decay[..., None] + update, new_top, total * decay + weights.sum(-1)
+
+        zeros = jnp.zeros_like(rows.read(tiles.query), jnp.float32)  # sharded as the query is
+        start = zeros, zeros[..., 0] - jnp.inf, zeros[..., 0]
+        values, top, total = tiles.over_visible_keys(rows, accumulate, start)
+        divisor = jnp.where(total == 0, 1.0, total * (1 - options.dropout_rate))
+        out, lse = (values / divisor[..., None]).astype(out_dtype), top + jnp.log(total)
+        return rows.write(result[0], out), rows.write(result[1], lse)
+
+    blank = jnp.zeros_like(tiles.query, out_dtype), jnp.zeros_like(tiles.query[..., 0], jnp.float32)
+    out, lse = tiles.over_queries(attend, blank)
+    return from_groups(out), join_heads(lse)

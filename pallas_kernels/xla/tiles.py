@@ -1,0 +1,163 @@
+"""The walk over the score matrix that both passes share, and the scores of one tile.
+
+Arrays are [batch, kv heads, group, length, dim] here, with a group of 1 for keys and values. Nothing is
+padded: the last block of an axis moves back to fit, and masks the positions that it would repeat.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import dropout, masking
+from pallas_kernels.contract import Inputs, Masks, Options
+from pallas_kernels.masking import Index
+
+LARGEST_BLOCK, SMALLEST_BLOCK = 512, 128
+TILE_ELEMENTS = 2**25  # of all heads together: enough to fill a GPU, and 128 MiB in float32
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """One block of the query or key axis."""
+
+    start: Index
+    size: int
+    first_new: Index  # the positions before it belong to the previous block
+
+    def positions(self) -> jax.Array:
+        return self.start + jnp.arange(self.size, dtype=jnp.int32)
+
+    def read(self, x: jax.Array, axis: int = 3) -> jax.Array:
+        """An axis of 1 is broadcast, and so is read whole."""
+        return x if x.shape[axis] == 1 else lax.dynamic_slice_in_dim(x, self.start, self.size, axis)
+
+    def write(self, x: jax.Array, block: jax.Array) -> jax.Array:
+        """Stores a block of rows, and keeps those that the previous block wrote."""
+        new = (self.positions() >= self.first_new).reshape(-1, *[1] * (x.ndim - 4))
+        return lax.dynamic_update_slice_in_dim(x, jnp.where(new, block, self.read(x)), self.start, 3)
+
+    def add(self, x: jax.Array, block: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(x, self.read(x) + block, self.start, 3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    length: int
+    largest_block: int
+
+    @property
+    def count(self) -> int:
+        return -(-self.length // self.largest_block)
+
+    @property
+    def block(self) -> int:
+        """Even blocks repeat the least work; multiples of 8 suit matrix units."""
+        return min(-(-self.length // (self.count * 8)) * 8, self.length)
+
+    def span(self, index: Index) -> Span:
+        first_new = index * self.block
+        return Span(masking.minimum(first_new, self.length - self.block), self.block, first_new)
+
+
+class Scores(NamedTuple):
+    logits: jax.Array  # float32 [batch, kv heads, group, queries, keys]; -inf where hidden
+    cap_slope: jax.Array | None  # the soft cap's derivative
+
+
+class Tiles:
+    """One call's operands in this family's layout, and the loops over its visible tiles."""
+
+    def __init__(self, inputs: Inputs, masks: Masks, options: Options) -> None:
+        batch, queries, heads, _ = inputs.query.shape
+        _, keys, self.kv_heads, _ = inputs.key.shape
+        self.masks, self.options = masks, options
+        self.query = self.to_groups(masking.zero_past(inputs.query, masks.query_lengths))
+        self.key = self.to_groups(masking.zero_past(inputs.key, masks.key_lengths))
+        self.value = self.to_groups(masking.zero_past(inputs.value, masks.key_lengths))
+        self.bias = None if inputs.bias is None else self.split_heads(inputs.bias)
+        self.band = masking.band(masks, options, queries, keys)
+        block = LARGEST_BLOCK
+        while block > SMALLEST_BLOCK and batch * heads * block**2 > TILE_ELEMENTS:
+            block //= 2
+        self.queries, self.keys = Axis(queries, block), Axis(keys, block)
+
+    def split_heads(self, x: jax.Array) -> jax.Array:
+        """[batch, heads or 1, ...] -> [batch, kv heads or 1, group or 1, ...]."""
+        outer = min(self.kv_heads, x.shape[1])
+        return x.reshape(x.shape[0], outer, x.shape[1] // outer, *x.shape[2:])
+
+    def to_groups(self, x: jax.Array) -> jax.Array:
+        return self.split_heads(x.swapaxes(1, 2))
+
+    def product(self, spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        """A product of operands rounded to the input dtype, summed in float32."""
+        a, b = a.astype(self.query.dtype), b.astype(self.query.dtype)
+        if self.options.hardware.platform == "cpu":  # which lacks some 16-bit products
+            a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+        return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
+
+    def over_queries[T](self, step: Callable[[Span, T], T], state: T) -> T:
+        return _loop(self.queries, 0, self.queries.count, step, state)
+
+    def over_visible_keys[T](self, rows: Span, step: Callable[[Span, T], T], state: T) -> T:
+        """Runs `step` on the key blocks in which some query of `rows`, in some batch row, sees a key."""
+        blocks = self.band.blocks(rows.first_new, rows.size, self.keys.block)
+        first = jnp.min(jnp.where(blocks.first < blocks.end, blocks.first, self.keys.count))
+
+        def step_unless_hidden(columns: Span, state: T) -> T:
+            return lax.cond(self._visible(rows, columns).any(), lambda: step(columns, state), lambda: state)
+
+        # Dense masks and segment ids can hide a block anywhere in the band.
+        irregular = self.masks.dense is not None or self.masks.query_segments is not None
+        worth_asking = irregular and self.keys.count > 1
+        return _loop(self.keys, first, jnp.max(blocks.end), step_unless_hidden if worth_asking else step, state)
+
+    def scores(self, rows: Span, columns: Span) -> Scores:
+        key = columns.read(self.key)[:, :, 0]
+        logits = self.product("bhgqd,bhkd->bhgqk", rows.read(self.query), key) * self.options.scale
+        cap_slope = None
+        if (cap := self.options.soft_cap) is not None:
+            squashed = jnp.tanh(logits / cap)
+            logits, cap_slope = cap * squashed, 1 - squashed**2
+        if self.bias is not None:
+            logits += columns.read(rows.read(self.bias), axis=4).astype(jnp.float32)
+        return Scores(jnp.where(self._visible(rows, columns), logits, -jnp.inf), cap_slope)
+
+    def drop(self, x: jax.Array, rows: Span, columns: Span) -> jax.Array:
+        """Zeroes the dropped pairs of a tile. The caller scales the rest up, after rounding."""
+        if self.masks.dropout_seeds is None:
+            return x
+        seeds = jnp.moveaxis(self.split_heads(self.masks.dropout_seeds), -1, 0)[..., None, None]
+        query_word = dropout.word(rows.positions()[:, None], seeds[0], seeds[1])
+        key_word = dropout.word(columns.positions(), seeds[2], seeds[3])
+        return jnp.where(dropout.keeps(query_word, key_word, self.options.dropout_rate), x, 0.0)
+
+    def _visible(self, rows: Span, columns: Span) -> jax.Array:
+        band = masking.Band(*(jnp.asarray(field, jnp.int32).reshape(-1, 1, 1, 1, 1) for field in self.band))
+        row, column = rows.positions()[:, None], columns.positions()
+        visible = band.visible(row, column) & (row >= rows.first_new) & (column >= columns.first_new)
+        if self.masks.query_segments is not None and self.masks.key_segments is not None:
+            query_ids = rows.read(self.masks.query_segments[:, None, None, :, None])
+            visible &= query_ids == columns.read(self.masks.key_segments[:, None, None, None, :], axis=4)
+        if self.masks.dense is not None:
+            visible &= columns.read(rows.read(self.split_heads(self.masks.dense)), axis=4)
+        return visible
+
+
+def join_heads(x: jax.Array) -> jax.Array:
+    return x.reshape(x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:])
+
+
+def from_groups(x: jax.Array) -> jax.Array:
+    return join_heads(x).swapaxes(1, 2)
+
+
+def _loop[T](axis: Axis, first: Index, end: Index, step: Callable[[Span, T], T], state: T) -> T:
+    if axis.count == 1:  # short calls become straight-line code that XLA can fuse
+        return step(axis.span(0), state)
+    bounds = jnp.asarray(first, jnp.int32), jnp.asarray(end, jnp.int32)
+    return lax.fori_loop(*bounds, lambda index, state: step(axis.span(index), state), state)
