@@ -1,0 +1,66 @@
+"""The `jaxattn` command. A subcommand is imported only when it runs, so that `--help` is instant."""
+
+import os
+import sys
+from importlib.metadata import EntryPoint, entry_points, version
+from importlib.util import find_spec
+
+from jaxattn.cli.terminal import printable
+from jaxattn.errors import InputError
+
+_GROUP = "jaxattn.commands"
+_BUILT_IN = ("convert", "export")
+_SUMMARIES = {
+    "train": "Train a GPT on text or token files",
+    "convert": "Convert a PyTorch checkpoint to a Flax one",
+    "export": "Write a model as a Hugging Face safetensors folder",
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        _dispatch(sys.argv[1:] if argv is None else argv)
+    except InputError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:
+        # The reader has gone, as after `| head`; Python would fail again flushing stdout at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _dispatch(argv: list[str]) -> None:
+    commands = _commands()
+    if not argv or argv[0] in ("-h", "--help"):
+        print(_help(commands))
+    elif argv[0] == "--version":
+        print(f"jaxattn {version('jaxattn')}")
+    elif argv[0] in commands:
+        _quiet_cuda_without_a_gpu()
+        commands[argv[0]].load()(argv[1:])
+    else:
+        raise InputError(f"{argv[0]!r} is not a command. Choose one of: {', '.join(commands)}.")
+
+
+def _quiet_cuda_without_a_gpu() -> None:
+    """JAX's CUDA plugin logs a traceback when it finds no GPU or libraries, though the CPU then serves."""
+    if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/nvidia0", "/dev/dxg"))):  # the last is WSL's
+        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+
+
+def _commands() -> dict[str, EntryPoint]:
+    built_in = [EntryPoint(name, f"{__name__}.{name}:main", _GROUP) for name in _BUILT_IN]
+    built_in = [command for command in built_in if find_spec(command.module)]
+    return {command.name: command for command in (*entry_points(group=_GROUP), *built_in)}
+
+
+def _help(commands: dict[str, EntryPoint]) -> str:
+    rows = "\n".join(f"  {name:<10}{_SUMMARIES.get(name, '')}" for name in commands)
+    return (
+        "usage: jaxattn [--help] [--version] COMMAND ...\n\n"
+        f"commands:\n{rows}\n\n"
+        "`jaxattn COMMAND --help` lists a command's options."
+    )
