@@ -1,0 +1,1 @@
+"""The program behind `jaxattn train`, installed as `jaxattn_train`. Its modules are internal."""

@@ -1,0 +1,67 @@
+"""Cut tokens into batches. A batch depends on the seed and the step alone, so resuming needs no state."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxattn.errors import InputError
+
+from .token_files import Tokens
+
+IGNORED = -1
+"""A target that counts for nothing."""
+
+
+class Batch(NamedTuple):
+    """int32 arrays of shape [sequences, length], on the host or on the device."""
+
+    tokens: Any
+    targets: Any
+
+
+class TrainingBatches:
+    """Sequences that start at uniformly random places."""
+
+    def __init__(self, shards: list[Tokens], *, batch_size: int, length: int, seed: int) -> None:
+        self.shards, self.batch_size, self.length, self.seed = shards, batch_size, length, seed
+        self._first_start = np.cumsum([0, *(max(len(shard) - length, 0) for shard in shards)])
+        if self._first_start[-1] == 0:
+            raise InputError(
+                f"The data is too short: it has {max(map(len, shards), default=0)} training tokens in a row, "
+                f"and one sequence takes {length + 1}. Give more text, or a smaller --sequence-length."
+            )
+
+    def at(self, step: int) -> Batch:
+        rng = np.random.default_rng([self.seed, step])
+        starts = _locate(
+            self.shards, self._first_start, rng.integers(self._first_start[-1], size=self.batch_size)
+        )
+        windows = [shard[start : start + self.length + 1] for shard, start in starts]
+        return _pack(windows, self.batch_size, self.length)
+
+
+def validation_batches(shards: list[Tokens], *, batch_size: int, length: int, max_tokens: int) -> list[Batch]:
+    """Sequences end to end, each target once; beyond `max_tokens`, an evenly spread choice of them."""
+    first_window = np.cumsum([0, *(-(-(len(shard) - 1) // length) for shard in shards)])
+    count = min(int(first_window[-1]), -(-max_tokens // length))
+    chosen = np.arange(count) * first_window[-1] // max(count, 1)
+    windows = [
+        shard[index * length : (index + 1) * length + 1]
+        for shard, index in _locate(shards, first_window, chosen)
+    ]
+    return [_pack(windows[i : i + batch_size], batch_size, length) for i in range(0, count, batch_size)]
+
+
+def _locate(shards: list[Tokens], firsts: Tokens, indices: Tokens) -> list[tuple[Tokens, int]]:
+    """Turn indices that count through all shards into a shard and an index within it."""
+    owners = np.searchsorted(firsts, indices, side="right") - 1
+    return [(shards[owner], int(index - firsts[owner])) for owner, index in zip(owners, indices, strict=True)]
+
+
+def _pack(windows: list[Tokens], batch_size: int, length: int) -> Batch:
+    """Every batch has one shape, so that one compiled program serves all."""
+    batch = Batch(np.zeros((batch_size, length), np.int32), np.full((batch_size, length), IGNORED, np.int32))
+    for row, window in enumerate(windows):
+        batch.tokens[row, : len(window) - 1] = window[:-1]
+        batch.targets[row, : len(window) - 1] = window[1:]
+    return batch

@@ -1,0 +1,89 @@
+"""Save and restore the training state. Orbax gives a step its name only once it is whole."""
+
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+import jax
+import optax
+import orbax.checkpoint.experimental.v1 as ocp
+
+from jaxattn.checkpoints import runs
+from jaxattn.checkpoints.files import quoted
+from jaxattn.cli.terminal import say
+from jaxattn.errors import CheckpointError
+
+from .optimizer import Weights, from_stored_parts, stored_parts
+from .step import TrainState
+
+
+def save_state(folder: Path, step: int, state: TrainState, *, keep: int) -> None:
+    """Write `step`, and only then remove all but the newest `keep`."""
+    root = runs.checkpoints_folder(folder)
+    _remove_unfinished(root)
+    try:
+        ocp.save_checkpointables(root / str(step), _checkpointables(state))
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+        _remove_unfinished(root)
+        raise CheckpointError(
+            f"Step {step} cannot be saved in {quoted(folder)}: {_reason(error)}\n"
+            f"{last_checkpoint(folder)} Free some space there, and run the command again."
+        ) from error
+    for old in runs.saved_steps(folder)[:-keep]:
+        (root / str(old)).rename(root / f"{old}.removed-tmp")  # half a step must not look like a step
+    _remove_unfinished(root)
+
+
+def restore_state(
+    folder: Path, shapes: Weights, optimizer: optax.GradientTransformation
+) -> tuple[int, TrainState]:
+    """Return the newest step that can be read. Newer, damaged ones are set aside, not deleted."""
+    root = runs.checkpoints_folder(folder)
+    failures: dict[int, str] = {}
+    for step in reversed(runs.saved_steps(folder)):
+        try:
+            state = _load(root / str(step), shapes, optimizer)
+        except jax.errors.JaxRuntimeError:
+            raise  # the device's fault, not the file's
+        except Exception as error:  # Orbax passes on whatever its readers raise
+            failures[step] = _reason(error)
+            continue
+        for damaged, reason in failures.items():
+            aside = (root / str(damaged)).rename(root / f"{damaged}.damaged-{uuid.uuid4().hex[:6]}")
+            say(f"The checkpoint of step {damaged} cannot be read, and is now {aside.name}: {reason}")
+        return step, state
+    reasons = "".join(f"\n  step {step}: {reason}" for step, reason in failures.items())
+    raise CheckpointError(
+        f"No checkpoint in {quoted(folder)} can be read. Put back a copy, or choose another --out.{reasons}"
+    )
+
+
+def last_checkpoint(folder: Path) -> str:
+    """A sentence for a run that stops early."""
+    steps = runs.saved_steps(folder)
+    return f"The checkpoint of step {steps[-1]} is kept." if steps else "No checkpoint was written."
+
+
+def _checkpointables(state: TrainState) -> dict[str, Any]:
+    return {runs.WEIGHTS: state.weights, **stored_parts(state.opt_state)}
+
+
+def _load(path: Path, shapes: Weights, optimizer: optax.GradientTransformation) -> TrainState:
+    wanted = _checkpointables(TrainState(shapes, jax.eval_shape(optimizer.init, shapes)))
+    if not (path / "loss_scale").exists():
+        wanted.pop("loss_scale", None)
+    # Without a sharding Orbax looks for the device that wrote the file.
+    here = jax.numpy.zeros(()).sharding
+    wanted = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=here), wanted)
+    parts = ocp.load_checkpointables(path, wanted)
+    return TrainState(parts[runs.WEIGHTS], from_stored_parts(optimizer, parts))
+
+
+def _remove_unfinished(root: Path) -> None:
+    for path in (*root.glob("*.orbax-checkpoint-tmp*"), *root.glob("*.removed-tmp")):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _reason(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

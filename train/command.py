@@ -1,0 +1,83 @@
+"""`jaxattn train`: a preset or a TOML file, then the flags on top of it."""
+
+import dataclasses
+import os
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+from jaxattn.errors import InputError
+
+from .config import TrainConfig, check_config
+from .presets import presets, read_config
+
+_MODEL_FLAG = "--model."
+
+
+@dataclasses.dataclass(frozen=True)
+class _Arguments:
+    preset: Annotated[str | None, tyro.conf.Positional, tyro.conf.arg(metavar="PRESET | FILE.toml")] = None
+    """By default `default`, or `finetune` with --init-from."""
+    config: Annotated[TrainConfig, tyro.conf.arg(name="")] = dataclasses.field(default_factory=TrainConfig)
+
+
+def main(argv: list[str]) -> None:
+    config = parse_arguments(argv)
+    # JAX takes three quarters of a GPU by default, and a trainer has the card to itself.
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.92")
+    from .run import train  # imports JAX, which takes seconds
+
+    train(config)
+
+
+def parse_arguments(argv: list[str]) -> TrainConfig:
+    model, argv = _take_model_flags(argv)
+    first = _parse(argv, TrainConfig())  # only to learn the preset, which may stand anywhere
+    preset = first.preset or ("finetune" if first.config.init_from else "default")
+    config = _parse(argv, read_config(preset)).config
+    check_config(config)
+    name = preset if preset in presets() else Path(preset).stem
+    return dataclasses.replace(config, out=config.out or f"runs/{name}", model=config.model | model)
+
+
+def _parse(argv: list[str], defaults: TrainConfig) -> _Arguments:
+    description = (
+        "Train a GPT, or resume the run in --out.\n\n"
+        f"Presets: {', '.join(presets())}.\n\n"
+        "Flags override the preset; the defaults below hold where it is silent. --model.KEY VALUE sets "
+        "any field of jaxattn.GPTConfig, as in --model.num-layers 6 --model.bias false."
+    )
+    default = _Arguments(config=defaults)
+    return tyro.cli(_Arguments, args=argv, default=default, prog="jaxattn train", description=description)
+
+
+def _take_model_flags(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """GPTConfig knows these keys, but importing it for tyro would import JAX."""
+    model, rest = {}, []
+    words = iter(argv)
+    for word in words:
+        if not word.startswith(_MODEL_FLAG):
+            rest.append(word)
+            continue
+        flag, equals, value = word.partition("=")
+        value = value if equals else next(words, "")
+        if not value or value.startswith("--"):
+            raise InputError(f"{flag} needs a value, as in --model.num-layers 6 or --model.bias false.")
+        model[flag.removeprefix(_MODEL_FLAG).replace("-", "_")] = _model_value(value)
+    return model, rest
+
+
+def _model_value(text: str) -> Any:
+    """Read a value as TOML does, or as tyro does for the other flags; a bare word is a string."""
+    if text in (python := {"None": None, "True": True, "False": False}):
+        return python[text]
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        try:
+            return float(text)  # TOML refuses .5
+        except ValueError:
+            return text

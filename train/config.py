@@ -1,0 +1,152 @@
+"""The settings of a run. Each field is a TOML key and a flag; its docstring is the flag's help.
+
+Nothing here imports JAX, so that `--help` and a mistyped key are answered at once.
+"""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+import tyro
+
+from jaxattn.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    """AdamW, with a linear warm-up and then a cosine decay."""
+
+    learning_rate: float = 6e-4
+    """The peak, reached at the end of the warm-up."""
+    warmup_steps: int = 100
+    decay_steps: int | None = None
+    """The step at which the decay ends; by default the last."""
+    final_fraction: float = 0.1
+    """The learning rate after the decay, as a fraction of the peak."""
+    beta1: float = 0.9
+    beta2: float = 0.95
+    eps: float = 1e-8
+    weight_decay: float = 0.1
+    """For matrices and embeddings; biases and norms do not decay."""
+    clip_norm: float = 1.0
+    """The largest global gradient norm; 0 turns clipping off."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LossScaleConfig:
+    """Loss scaling, which is on in float16 only."""
+
+    init_scale: float = 2.0**15
+    growth_factor: float = 2.0
+    """Multiplies the scale after growth_interval finite steps in a row."""
+    backoff_factor: float = 0.5
+    """Multiplies the scale after an overflow."""
+    growth_interval: int = 2000
+    min_scale: float = 1.0
+    max_scale: float = 2.0**24
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    data: str | None = None
+    """Text or token files: a file, a folder or a glob. "pydoc" is the English in Python's own manual."""
+    out: str | None = None
+    """The run's folder; by default runs/PRESET. A run that is already there resumes."""
+    steps: int = 1000
+    """Optimizer steps in all, those before a resume included."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """What the model computes in. Weights and optimizer state are always float32."""
+    implementation: str | None = None
+    """The attention family; by default the best for the device."""
+    init_from: str | None = None
+    """A model to fine-tune, with its tokenizer: a file, a folder, a hub id or another run."""
+    tokenizer: str | None = None
+    """bytes, characters, a tokenizer.json or a hub id. Text is read as bytes by default."""
+    seed: int = 0
+    """Decides the first weights, the batches and dropout."""
+
+    batch_size: int = 16
+    """Sequences in one optimizer step."""
+    accumulation_steps: int = 1
+    """Split each batch into this many parts, to save memory."""
+    sequence_length: int | None = None
+    """By default the model's context_length; at most 1024 of it when fine-tuning."""
+
+    validation_fraction: float = 0.1
+    """The end of the data that is held out, unless some files have "val" in their names."""
+    eval_every: int = 250
+    """Steps between validations, beside the one at the end; 0 for that one alone."""
+    eval_tokens: int = 2**17
+    """About how many held-out tokens a validation reads at most; 0 turns validation off."""
+
+    save: bool = True
+    """Write checkpoints. Without them the run can be neither resumed nor loaded."""
+    save_every: int = 500
+    """Steps between checkpoints, beside the one at the end; 0 for that one alone."""
+    keep_checkpoints: int = 2
+
+    prompt: str = ""
+    """The start of the sample that is printed at the end; by default the data's first words."""
+    sample_tokens: int = 300
+    """The sample's length; 0 for no sample."""
+    temperature: float = 0.7
+    """The sample's temperature; 0 takes the likeliest token."""
+
+    model: tyro.conf.Suppress[dict[str, Any]] = dataclasses.field(default_factory=dict)
+    """Those fields of `jaxattn.GPTConfig` that were given; it checks them itself."""
+    optimizer: OptimizerConfig = OptimizerConfig()
+    loss_scale: LossScaleConfig = LossScaleConfig()
+
+
+# Each key's least value, and the value that it must stay below.
+_COUNT, _SIZE, _AMOUNT, _FRACTION = (0, 2**31), (1, 2**31), (0, math.inf), (0, 1)
+_RANGES: dict[str, tuple[float, float]] = {
+    "steps": _SIZE,
+    "seed": _COUNT,
+    "batch_size": _SIZE,
+    "accumulation_steps": _SIZE,
+    "sequence_length": _SIZE,
+    "validation_fraction": _FRACTION,
+    "eval_every": _COUNT,
+    "eval_tokens": _AMOUNT,
+    "save_every": _COUNT,
+    "keep_checkpoints": _SIZE,
+    "sample_tokens": _COUNT,
+    "temperature": _AMOUNT,
+    "optimizer.learning_rate": _AMOUNT,
+    "optimizer.warmup_steps": _COUNT,
+    "optimizer.decay_steps": _SIZE,
+    "optimizer.final_fraction": _AMOUNT,
+    "optimizer.beta1": _FRACTION,
+    "optimizer.beta2": _FRACTION,
+    "optimizer.eps": (1e-30, math.inf),
+    "optimizer.weight_decay": _AMOUNT,
+    "optimizer.clip_norm": _AMOUNT,
+}
+
+
+def flat_settings(config: TrainConfig) -> dict[str, Any]:
+    """Return every setting under its dotted name, such as "optimizer.beta1"."""
+    flat: dict[str, Any] = {}
+    for name, value in dataclasses.asdict(config).items():
+        if isinstance(value, dict):
+            flat |= {f"{name}.{key}": inner for key, inner in value.items()}
+        else:
+            flat[name] = value
+    return flat
+
+
+def check_config(config: TrainConfig) -> None:
+    settings = flat_settings(config)
+    for key, (least, limit) in _RANGES.items():
+        if (value := settings[key]) is not None and not least <= value < limit:
+            upper = "finite" if limit == math.inf else f"below {limit}"
+            raise InputError(f"{key} is {value}; it must be at least {least} and {upper}.")
+    for key in ("data", "out", "init_from", "tokenizer"):
+        if settings[key] == "":
+            raise InputError(f"{key} is empty. Give it a value, or leave it out.")
+    if config.batch_size % config.accumulation_steps:
+        raise InputError(
+            f"batch_size {config.batch_size} does not split into {config.accumulation_steps} equal parts. "
+            "Choose an accumulation_steps that divides it."
+        )

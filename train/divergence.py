@@ -1,0 +1,56 @@
+"""Decide when a run with non-finite numbers cannot recover, and say why."""
+
+import math
+
+from jaxattn.errors import InputError
+
+from .config import LossScaleConfig
+from .metrics import Row
+
+PATIENCE = 10
+"""Skipped steps in a row that a loss scale may spend on its floor."""
+
+
+class DivergedError(InputError):
+    """The loss or the gradients are not finite, and further steps would not change that."""
+
+
+class DivergenceWatch:
+    def __init__(self, config: LossScaleConfig) -> None:
+        self._floor = math.inf if config.backoff_factor == 1 else config.min_scale
+        self._stuck_steps = 0
+        self.healthy = True
+        """False while the weights are in doubt, so that they push out no good checkpoint."""
+
+    def check(self, row: Row, *, last: bool) -> None:
+        if "loss_scale" in row:
+            self._check_scaled(row, last)
+        for key in ("val_loss",) if "loss_scale" in row else ("loss", "grad_norm", "val_loss"):
+            if not math.isfinite(row.get(key, 0)):
+                wider = ", or use --dtype bfloat16 or float32" if "loss_scale" in row else ""
+                raise DivergedError(
+                    f"Training diverged: {key} is {row[key]} at step {row['step']}. Lower "
+                    f"--optimizer.learning-rate or raise --optimizer.warmup-steps{wider}."
+                )
+
+    def _check_scaled(self, row: Row, last: bool) -> None:
+        """Such a step was skipped and harmed nothing, and a lower scale or another batch may do better."""
+        step, scale = row["step"], row["loss_scale"]
+        forward_finite = math.isfinite(row["loss"])
+        on_floor = scale <= self._floor * (1 + 1e-6)  # the scale is a float32
+        stuck = not forward_finite or (on_floor and not math.isfinite(row["grad_norm"]))
+        self._stuck_steps = self._stuck_steps + 1 if stuck else 0
+        self.healthy = forward_finite
+        out_of_patience = self._stuck_steps >= PATIENCE
+        if not forward_finite and (out_of_patience or last):
+            raise DivergedError(
+                f"The forward pass is not finite in float16: the loss is {row['loss']} at step {step}, and "
+                "no loss scale can help that. Use --dtype bfloat16 or float32, or a lower "
+                "--optimizer.learning-rate."
+            )
+        if out_of_patience:
+            raise DivergedError(
+                f"The gradients overflow float16 at step {step}, although the loss is finite and the loss "
+                f"scale is at its floor of {scale:g}. Lower --loss-scale.min-scale, or use --dtype bfloat16 "
+                "or float32."
+            )

@@ -1,0 +1,110 @@
+"""metrics.jsonl, with one row for each step, and the clock behind its tokens/s."""
+
+import contextlib
+import json
+import math
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxattn.checkpoints.files import quoted
+from jaxattn.errors import InputError
+
+METRICS_FILE = "metrics.jsonl"
+
+Row = dict[str, Any]
+
+
+def logged_steps(folder: Path) -> int:
+    """The step of the last whole row, or 0."""
+    return max((step for step, _ in _row_ends(folder / METRICS_FILE)), default=0)
+
+
+class MetricsLog:
+    """Appends rows after those of `step`. Later ones belong to steps that will now be taken again."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self._path = folder / METRICS_FILE
+        keep = max((end for logged, end in _row_ends(self._path) if logged <= step), default=0)
+        with self._explained():
+            self._file = self._path.open("ab", buffering=0)
+            self._file.truncate(keep)
+
+    def write(self, row: Row) -> None:
+        # JSON has no NaN or infinity, and strict readers refuse a file that spells them out.
+        line = json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()})
+        with self._explained():
+            unwritten = f"{line}\n".encode()
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
+
+    def sync(self) -> None:
+        """Called before a checkpoint is written, so that no checkpoint is ahead of its rows."""
+        with self._explained():
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(
+                f"{quoted(self._path)} cannot be written: {error.strerror}. "
+                "Mend that, and run the command again to resume."
+            ) from error
+
+
+def _row_ends(path: Path) -> Iterator[tuple[int, int]]:
+    """Yield each row's step and the offset of its end. A kill may leave half a line, which is no row."""
+    if not path.is_file():
+        return
+    end = 0
+    with path.open("rb") as file:
+        for line in file:
+            end += len(line)
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                if line.endswith(b"\n"):
+                    yield int(json.loads(line)["step"]), end
+
+
+class Throughput:
+    """Tokens a second by the wall clock, data loading and logging included.
+
+    Call `restart` when the device is idle and the next step is about to be sent: whatever came
+    before, such as compiling, validating or saving, is then left out.
+    """
+
+    def __init__(self, tokens_per_step: int) -> None:
+        self.tokens_per_step = tokens_per_step
+        self.steps = 0
+        self._seconds = 0.0
+        self._first_seconds = 0.0
+        self.restart()
+
+    def restart(self) -> None:
+        self._since = time.perf_counter()
+
+    def step_finished(self) -> float:
+        """Return the rate of the step that has just ended."""
+        now = time.perf_counter()
+        seconds, self._since = now - self._since, now
+        if self.steps == 0:
+            self._first_seconds = seconds
+        else:
+            self._seconds += seconds
+        self.steps += 1
+        return self.tokens_per_step / seconds
+
+    @property
+    def seconds_per_step(self) -> float:
+        """The mean, without the first step once there is another: it loads the kernels."""
+        return self._seconds / (self.steps - 1) if self.steps > 1 else self._first_seconds
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens_per_step / self.seconds_per_step

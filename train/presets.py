@@ -1,0 +1,91 @@
+"""Read a preset, or the user's own TOML file, into a typed config."""
+
+import dataclasses
+import difflib
+import os
+import tomllib
+import types
+import typing
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, Literal
+
+from jaxattn.errors import InputError
+
+from .config import TrainConfig
+from .text import read_text
+
+_MAX_BYTES = 2**20
+_TYPE_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "a string in quotes",
+    dict: "a [section]",
+}
+
+
+def presets() -> dict[str, Path]:
+    # An editable install leaves the presets beside this package, not in it; the import finds both.
+    from jaxattn_train import configs
+
+    return {path.stem: path for path in sorted(Path(configs.__file__).parent.glob("*.toml"))}
+
+
+def read_config(source: str) -> TrainConfig:
+    """`source` is a preset's name or a file's path."""
+    known = presets()
+    path = known.get(source, Path(os.path.expanduser(source)))
+    if not os.path.exists(path):
+        raise InputError(f"{source!r} is neither a preset nor a file. {_suggest(source, known, 'presets')}")
+    advice = "To train on text, pass it with --data."
+    if path.is_dir() or path.stat().st_size > _MAX_BYTES:
+        raise InputError(f"{source!r} is a folder or is over 1 MiB, so it is no TOML config. {advice}")
+    try:
+        table = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        cure = "Mend it there." if path.suffix.lower() == ".toml" else advice
+        raise InputError(f"{source!r} is not valid TOML: {error}. {cure}") from error
+    try:
+        return _section(TrainConfig, table, prefix="")
+    except InputError as error:
+        raise InputError(f"In {source!r}: {error}") from error
+
+
+def _section[T](kind: type[T], table: dict[str, Any], prefix: str) -> T:
+    fields = typing.get_type_hints(kind)
+    for key in table:
+        if key not in fields:
+            raise InputError(f"{prefix + key!r} is an unknown key. {_cure_for_unknown(key, fields)}")
+    return kind(**{key: _typed(prefix + key, value, fields[key]) for key, value in table.items()})
+
+
+def _typed(key: str, value: Any, kind: Any) -> Any:
+    if isinstance(kind, types.UnionType):  # TOML has no null, so an optional key that is there has a value
+        kind = typing.get_args(kind)[0]
+    if typing.get_origin(kind) is Literal:
+        if value not in (choices := typing.get_args(kind)):
+            raise InputError(f"{key} is {value!r:.80}; it must be one of {', '.join(choices)}.")
+        return value
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        return _section(kind, _typed(key, value, dict), prefix=f"{key}.")
+    kind = typing.get_origin(kind) or kind
+    if kind is float and type(value) is int and abs(value) < 2**64:
+        return float(value)
+    if type(value) is not kind:
+        raise InputError(f"{key} is {value!r:.80}; it must be {_TYPE_NAMES[kind]}.")
+    return value
+
+
+def _cure_for_unknown(key: str, known: Collection[str]) -> str:
+    for name, kind in typing.get_type_hints(TrainConfig).items():
+        if name == key:
+            return "It belongs at the top of the file, above the first [section]."
+        if dataclasses.is_dataclass(kind) and key in typing.get_type_hints(kind):
+            return f"It belongs under [{name}]."
+    return _suggest(key, known, "keys")
+
+
+def _suggest(name: str, known: Collection[str], plural: str) -> str:
+    close = difflib.get_close_matches(name, known, n=1)
+    return (f"Did you mean {close[0]!r}? " if close else "") + f"The {plural} are: {', '.join(known)}."

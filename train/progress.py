@@ -1,0 +1,56 @@
+"""Show a run's progress: a bar on a terminal, and a line now and then in a log."""
+
+import datetime
+import time
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from jaxattn.cli.terminal import say
+
+from .metrics import Row, Throughput
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class ProgressDisplay:
+    def __init__(self, first_step: int, steps: int) -> None:
+        self._steps = steps
+        console = Console()
+        self._bar = Progress(
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=True,
+            refresh_per_second=4,
+            disable=not console.is_interactive,
+        )
+        self._task = self._bar.add_task("", total=steps, completed=first_step)
+        self._next_line = 0.0
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def show(self, row: Row, throughput: Throughput) -> None:
+        step = row["step"]
+        left = datetime.timedelta(seconds=round((self._steps - step) * throughput.seconds_per_step))
+        status = f"loss {row['loss']:.4f}  {throughput.tokens_per_second:,.0f} tokens/s  {left} left"
+        if "loss_scale" in row:
+            status += f"  scale {row['loss_scale']:.10g} ({row['skipped']} skipped)"
+        self._bar.update(self._task, completed=step, description=status)
+
+        line_due = self._bar.disable and time.monotonic() >= self._next_line
+        if line_due or "val_loss" in row or step == self._steps:
+            validation = f"  validation loss {row['val_loss']:.4f}" if "val_loss" in row else ""
+            say(f"step {step:>{len(str(self._steps))}}/{self._steps}  {status}{validation}")
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
