@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,11 @@ def quoted(text: object) -> str:
     text = os.fspath(text) if isinstance(text, os.PathLike) else text
     shown = repr(text)
     return shown if len(shown) <= 400 else f"{shown[:200]}...{shown[-200:]}"
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    more = f" and {len(names) - most} more" if names[most:] else ""
+    return ", ".join(map(quoted, names[:most])) + more
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -84,11 +89,13 @@ def check_format_version(path: Path, values: dict[str, Any], newest: int) -> Non
         )
 
 
-def check_destination(destination: PathLike, *, force: bool, markers: tuple[str, ...]) -> Path:
+def check_destination(
+    destination: PathLike, *, force: bool, markers: tuple[str, ...], spare: Sequence[PathLike | None] = ()
+) -> Path:
     """Return the real path to write to, if nothing of the user's would be lost there.
 
     `force` replaces only a folder that holds one of the `markers`: a slip of the hand must not
-    cost a home folder.
+    cost a home folder. Nor does it replace a folder that holds one of the paths in `spare`.
     """
     path = Path(destination).expanduser().resolve()
     try:
@@ -96,6 +103,12 @@ def check_destination(destination: PathLike, *, force: bool, markers: tuple[str,
             return path
     except OSError as error:
         raise CheckpointError(f"{quoted(destination)} cannot be written: {error.strerror}.") from error
+    for kept in filter(None, spare):
+        if os.path.exists(kept) and Path(kept).resolve().is_relative_to(path):
+            raise CheckpointError(
+                f"Writing to {quoted(destination)} would destroy the source {quoted(kept)}. "
+                "Choose another name."
+            )
     if not force:
         raise CheckpointError(
             f"{quoted(destination)} already exists. Choose another name, or pass --force "

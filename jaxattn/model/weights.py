@@ -1,13 +1,16 @@
 """A model's weights as a flat dict under their stored names, such as "blocks.0.mlp.up.weight"."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxattn.errors import CheckpointError
 from jaxattn.model.config import GPTConfig
 from jaxattn.model.gpt import GPT
+from jaxattn.model.layers import wide_if_fp16
 
 
 def abstract_model(config: GPTConfig, **options: Any) -> GPT:
@@ -35,6 +38,23 @@ def with_weights[M: nnx.Module | nnx.State[Any, Any]](model: M, weights: Mapping
             )
         variables[name].set_raw_value(weight)
     return model
+
+
+def is_norm(name: str) -> bool:
+    return name.rpartition(".")[0].endswith("_norm")
+
+
+def part_of(name: str) -> str:
+    """Return the part, as `GPT`'s `float32_parts` names it, to which a weight belongs."""
+    steps = name.split(".")
+    return ".".join(steps[:3]) if steps[0] == "blocks" else steps[0]
+
+
+def stored_dtype(name: str, param_dtype: DTypeLike, float32_parts: Collection[str]) -> jnp.dtype:
+    """Return the dtype in which `GPT` keeps a weight."""
+    if part_of(name) in float32_parts:
+        return jnp.dtype(jnp.float32)
+    return wide_if_fp16(param_dtype) if is_norm(name) else jnp.dtype(param_dtype)
 
 
 def _variables(model: nnx.Module | nnx.State[Any, Any]) -> dict[str, nnx.Variable[Any]]:

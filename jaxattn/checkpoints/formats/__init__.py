@@ -1,0 +1,1 @@
+"""Readers of other people's files. They know bytes and tensors, and nothing of models."""

@@ -1,0 +1,135 @@
+"""A source in a chosen dtype: as a model in memory, or as a checkpoint of ours on the disk."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxattn.checkpoints import store
+from jaxattn.checkpoints.files import PathLike, whole_folder
+from jaxattn.checkpoints.fp16 import Fp16Report, check_fp16
+from jaxattn.checkpoints.opening import open_source
+from jaxattn.checkpoints.source import Progress, Source, no_progress
+from jaxattn.dtypes import choose_dtype
+from jaxattn.errors import CheckpointError, InputError
+from jaxattn.model.gpt import GPT
+from jaxattn.model.weights import abstract_model, named_weights, stored_dtype, with_weights
+from jaxattn.tokenizer import Tokenizer
+
+_log = logging.getLogger("jaxattn")
+
+
+def load(
+    source: PathLike,
+    *,
+    dtype: DTypeLike = "auto",
+    config: PathLike | None = None,
+    keep_float32: bool = False,
+    implementation: str | None = None,
+) -> GPT:
+    """Read a PyTorch checkpoint, a converted model or a training run as a `GPT`.
+
+    Args:
+        source: A file, a folder or a Hugging Face hub id.
+        dtype: "float32", "bfloat16", "float16", or "auto" for the best on the current device.
+            For float16 the model is checked first: overflow raises, and doubts are logged.
+        config: A config.json or params.json, if there is none inside or beside the weights.
+        keep_float32: In float16, keep the parts that do not fit it in float32.
+        implementation: The attention family; by default the best for the device.
+
+    Raises:
+        CheckpointError: The source is damaged or unsupported, or it overflows float16.
+    """
+    chosen, _ = choose_dtype(dtype)
+    conversion = plan_conversion(open_source(source, config), chosen, keep_float32=keep_float32)
+    conversion.refuse_overflow()
+    for warning in conversion.warnings:
+        _log.warning("%s", warning)
+    model = abstract_model(
+        conversion.source.config,
+        dtype=chosen,
+        param_dtype=chosen,
+        implementation=implementation,
+        float32_parts=conversion.float32_parts,
+    )
+    # A CPU array could otherwise share the mapped file's pages, and change or crash when the file does.
+    weights = {
+        name: jax.device_put(weight if weight.flags.owndata else weight.copy()).block_until_ready()
+        for name, weight in conversion.weights()
+    }
+    return with_weights(model, weights)
+
+
+def save(model: GPT, directory: PathLike, *, tokenizer: Tokenizer | None = None, force: bool = False) -> None:
+    """Write `model` as an Orbax checkpoint that `load` reads. It appears whole or not at all.
+
+    Args:
+        model: Its weights are stored in the dtypes that they have.
+        directory: A new or empty folder.
+        tokenizer: Is stored with the model.
+        force: Replace a model that was saved or converted there before.
+    """
+    if not isinstance(model, GPT):
+        raise InputError(f"save takes a jaxattn.GPT and then a folder, and got a {type(model).__name__}.")
+    with whole_folder(directory, force=force, markers=(store.MODEL_FILE,)) as folder:
+        store.write_weights(folder, ((name, np.asarray(w)) for name, w in named_weights(model).items()))
+        dtype = model.param_dtype.name
+        store.write_description(folder, model.config, dtype, model.float32_parts, fits_fp16=False)
+        if tokenizer is not None:
+            tokenizer.save(folder)
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversion:
+    """`report` is there when the dtype is float16, unless an earlier conversion made that check."""
+
+    source: Source
+    dtype: jnp.dtype
+    float32_parts: tuple[str, ...] = ()
+    report: Fp16Report | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.source.warnings, *(self.report.warnings if self.report else ())]
+
+    def refuse_overflow(self) -> None:
+        if self.report is not None and (overflow := self.report.overflow):
+            raise CheckpointError(
+                f"{overflow} Pass --keep-float32 (keep_float32=True in Python) to keep such parts of the "
+                "model in float32, or use --dtype float32."
+            )
+
+    def dtype_of(self, name: str) -> jnp.dtype:
+        return stored_dtype(name, self.dtype, self.float32_parts)
+
+    def weights(self, progress: Progress = no_progress) -> Iterator[tuple[str, np.ndarray]]:
+        """Read each weight only when it is asked for."""
+        self.refuse_overflow()
+        done, total = 0, self.source.num_values
+        for name, weight in self.source.weights.items():
+            progress("Converting", done / total)
+            yield name, weight.read(self.dtype_of(name))
+            done += weight.num_values
+        progress("Converting", 1.0)
+
+    def write(self, destination: PathLike, *, force: bool = False, progress: Progress = no_progress) -> None:
+        config, is_fp16 = self.source.config, self.dtype == jnp.float16
+        with whole_folder(destination, force=force, markers=(store.MODEL_FILE,)) as folder:
+            self.source.copy_tokenizer_files(folder)
+            store.write_weights(folder, self.weights(progress))
+            store.write_description(folder, config, self.dtype.name, self.float32_parts, fits_fp16=is_fp16)
+
+
+def plan_conversion(
+    source: Source, dtype: jnp.dtype, *, keep_float32: bool = False, progress: Progress = no_progress
+) -> Conversion:
+    if dtype != jnp.float16:
+        return Conversion(source, dtype)
+    if source.fits_fp16 and not keep_float32:
+        return Conversion(source, dtype, source.float32_parts)
+    report = check_fp16(source, keep_float32=keep_float32, progress=progress)
+    return Conversion(source, dtype, report.float32_parts, report)

@@ -1,0 +1,111 @@
+"""Writing a model as a folder of safetensors that transformers and the inference servers read."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxattn.checkpoints.configs import CONFIG_FILE
+from jaxattn.checkpoints.conversion import Conversion, plan_conversion
+from jaxattn.checkpoints.files import PathLike, whole_folder, write_json
+from jaxattn.checkpoints.hf_export_config import to_transformers
+from jaxattn.checkpoints.layouts import GPT2, LLAMA, slots
+from jaxattn.checkpoints.source import Progress, Source, copy_values, no_progress
+from jaxattn.dtypes import float_dtype
+from jaxattn.errors import CheckpointError
+from jaxattn.model.config import GPTConfig
+from jaxattn.model.weights import is_norm
+from jaxattn.tokenizer import TOKENIZER_FILE
+
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
+SHARD_BYTES = 2 * 10**9  # a shard is held in memory while it is written
+
+Tensors = Iterable[tuple[str, np.ndarray]]
+
+
+def plan_export(source: Source, dtype: str = "auto", progress: Progress = no_progress) -> Conversion:
+    """transformers loads a model in one dtype, so "auto" is the one that holds every weight as it is."""
+    if dtype == "auto":
+        matrices = {w.pieces[0].stored.dtype for name, w in source.weights.items() if not is_norm(name)}
+        if matrices == {"float16"}:  # beside which we keep the norms in float32
+            return Conversion(source, float_dtype("float16"))
+        return Conversion(
+            source, float_dtype("bfloat16" if source.stored_dtypes == {"bfloat16"} else "float32")
+        )
+    all_in_one = dataclasses.replace(source, float32_parts=(), fits_fp16=False)
+    conversion = plan_conversion(all_in_one, float_dtype(dtype), progress=progress)
+    if conversion.report is not None and (overflow := conversion.report.overflow):
+        raise CheckpointError(f"{overflow} Export it as bfloat16 or float32.")
+    return conversion
+
+
+def export(
+    conversion: Conversion, destination: PathLike, *, force: bool = False, progress: Progress = no_progress
+) -> str:
+    """Write the folder, whole or not at all, and return the name of its class in transformers."""
+    values, target = to_transformers(conversion.source.config)
+    values |= dict.fromkeys(("dtype", "torch_dtype"), conversion.dtype.name)
+    with whole_folder(destination, force=force, markers=WEIGHT_FILES) as folder:
+        _write_shards(folder, _tensors(conversion, target, progress))
+        write_json(folder / CONFIG_FILE, values)
+        conversion.source.copy_tokenizer_files(folder)
+        if (folder / TOKENIZER_FILE).exists() and not (folder / "tokenizer_config.json").exists():
+            # Or transformers would rebuild it as the architecture's usual tokenizer.
+            settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+            write_json(folder / "tokenizer_config.json", settings)
+    return values["architectures"][0]
+
+
+def _tensors(
+    conversion: Conversion, target: GPTConfig, progress: Progress
+) -> Iterator[tuple[str, np.ndarray]]:
+    layout = GPT2 if GPT2.serves(target) else LLAMA
+    ours = conversion.weights(progress)
+    for slot in slots(target):
+        present = slot.name in conversion.source.weights
+        weight = next(ours)[1] if present else np.zeros(slot.shape, conversion.dtype)
+        row = 0
+        for name, shape in layout.pieces(slot):
+            piece, row = weight[row : row + shape[0]], row + shape[0]
+            if layout is GPT2 and slot.layer is not None:
+                piece = piece.T
+            if not piece.flags.c_contiguous:
+                piece, strided = np.empty(piece.shape, piece.dtype), piece
+                copy_values(strided, piece)
+            yield name if slot.module == "head" else layout.trunk + name, piece
+    progress("Converting", 1.0)
+
+
+def _write_shards(folder: Path, tensors: Tensors) -> None:
+    shards: list[list[str]] = []
+    held: dict[str, np.ndarray] = {}
+    total = 0
+
+    def flush() -> None:
+        path = folder / f"{len(shards)}.part"
+        try:
+            safetensors.numpy.save_file(held, path, metadata={"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise CheckpointError(f"The weights cannot be written: {error}.") from error
+        path.chmod(folder.stat().st_mode & 0o666)  # the library leaves it readable by its owner alone
+        shards.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        if held and tensor.nbytes + sum(other.nbytes for other in held.values()) > SHARD_BYTES:
+            flush()
+        held[name] = tensor
+        total += tensor.nbytes
+    flush()
+
+    count = len(shards)
+    files = [f"model-{i + 1:05d}-of-{count:05d}.safetensors" for i in range(count)]
+    for index, file in enumerate(files):
+        (folder / f"{index}.part").rename(folder / (file if count > 1 else WEIGHT_FILES[0]))
+    if count > 1:
+        weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+        index_values = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        write_json(folder / WEIGHT_FILES[1], index_values)

@@ -1,0 +1,149 @@
+"""Folders of torch.distributed.checkpoint: a pickled index, and chunks that are each a torch.save zip."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxattn.checkpoints.files import quoted, refuse_lfs_pointer
+from jaxattn.checkpoints.formats.nesting import choose_state_dict
+from jaxattn.checkpoints.formats.pickles import Record, Unpickler
+from jaxattn.checkpoints.formats.tensor import (
+    FLOATS,
+    Contents,
+    Shape,
+    StoredTensor,
+    Window,
+    counts,
+    map_file,
+    not_weights,
+    reading,
+    shard_path,
+    truncated,
+)
+from jaxattn.checkpoints.formats.torch_save import read_lone_tensor
+from jaxattn.errors import CheckpointError
+
+METADATA_FILE = ".metadata"
+
+
+class _Chunk(NamedTuple):
+    corner: Shape
+    shape: Shape
+    path: Path
+    data: memoryview
+
+
+def read_dcp(index: Path) -> Contents:
+    """Read the folder whose .metadata is `index`."""
+    with reading(index):
+        data = map_file(index)
+        refuse_lfs_pointer(index, bytes(data[:64]))
+        metadata = _fields(Unpickler(Window(data), index).load())
+        entries = metadata["state_dict_metadata"]
+        groups = _groups(entries, metadata.get("planner_data") or {})
+        key, skipped = choose_state_dict(index, groups)
+
+        places: dict[str, dict[Shape, dict[str, Any]]] = collections.defaultdict(dict)
+        for chunk, place in metadata["storage_data"].items():
+            if isinstance(name := _fields(chunk)["fqn"], str) and _fields(chunk).get("offset") is not None:
+                places[name][_size(_fields(chunk)["offset"])] = _fields(place)
+
+        @functools.cache
+        def shard(name: str) -> tuple[Path, memoryview]:
+            path = shard_path(index, name)
+            with reading(path):
+                data = map_file(path)
+            refuse_lfs_pointer(path, bytes(data[:64]))
+            return path, data
+
+        tensors = {
+            short: _tensor(name, _fields(entries[name]), places[name], shard)
+            for short, name in groups[key].items()
+        }
+        return Contents(tensors, skipped=skipped)
+
+
+def _fields(record: Record) -> dict[str, Any]:
+    # A class with slots pickles its fields as the second of a pair.
+    return record.state[1] if isinstance(record.state, tuple) else record.state
+
+
+def _size(size: Record | tuple[int, ...]) -> Shape:
+    return counts(size.args[0] if isinstance(size, Record) else size)
+
+
+def _groups(entries: dict[str, Record], paths: dict[str, Any]) -> dict[str, dict[str, str]]:
+    """Undo DCP's flattening: for each dict that was saved, its tensors' own and flattened names."""
+    groups: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for name, entry in entries.items():
+        if entry.name.endswith(".TensorStorageMetadata"):
+            leaf = paths.get(name, [name])[-1]
+            short = leaf if isinstance(leaf, str) and name.endswith(leaf) else name.rpartition(".")[2]
+            groups[name.removesuffix(short).removesuffix(".")][short] = name
+    return groups
+
+
+def _tensor(
+    name: str,
+    entry: dict[str, Any],
+    places: dict[Shape, dict[str, Any]],
+    shard: Callable[[str], tuple[Path, memoryview]],
+) -> StoredTensor:
+    properties = entry["properties"].state
+    kind = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    dtype, shape = kind.name.removeprefix("torch."), _size(entry["size"])
+    if dtype not in FLOATS:
+        return not_weights(dtype, shape)
+
+    chunks, file_sizes = {}, {}
+    for box in map(_fields, entry["chunks"]):
+        corner, size = _size(box["offsets"]), _size(box["sizes"])
+        if 0 in size:  # more ranks than rows
+            continue
+        place = places[corner]
+        if not isinstance(place["relative_path"], str):
+            raise ValueError(f"a chunk of {quoted(name)} names no file")
+        path, data = shard(place["relative_path"])
+        if place.get("transform_descriptors"):
+            raise CheckpointError(f"{quoted(path)} is compressed or encoded. Save it with no DCP extensions.")
+        start, length = counts([place["offset"], place["length"]])
+        if start + length > len(data):
+            raise truncated(path, f"it has {len(data):,} bytes, and the index needs {start + length:,}")
+        chunks[corner] = _Chunk(corner, size, path, data[start : start + length])
+        file_sizes[path] = len(data)
+
+    if math.prod(shape) * FLOATS[dtype].itemsize > sum(file_sizes.values()):
+        raise ValueError(f"{quoted(name)} claims the shape {list(shape)}, more than its files hold")
+    if not _tiles(shape, list(chunks.values())):
+        raise ValueError(f"the chunks of {quoted(name)} do not cover it exactly once")
+    return StoredTensor(dtype, shape, functools.partial(_assemble, name, dtype, shape, list(chunks.values())))
+
+
+def _tiles(shape: Shape, chunks: list[_Chunk]) -> bool:
+    """Cut the tensor at every chunk's edges, and count the chunks on each cell."""
+    spans = [[(low, low + n) for low, n in zip(c.corner, c.shape, strict=True)] for c in chunks]
+    edges = [sorted({0, size}.union(*(span[axis] for span in spans))) for axis, size in enumerate(shape)]
+    if any(cuts[-1] > size for cuts, size in zip(edges, shape, strict=True)):
+        return False
+    covered = np.zeros([len(cuts) - 1 for cuts in edges], np.int32)
+    for span in spans:
+        cells = (slice(*np.searchsorted(cuts, ends)) for cuts, ends in zip(edges, span, strict=True))
+        covered[tuple(cells)] += 1
+    return bool((covered == 1).all())
+
+
+def _assemble(name: str, dtype: str, shape: Shape, chunks: list[_Chunk]) -> np.ndarray:
+    whole = np.empty(shape, FLOATS[dtype])
+    for chunk in chunks:
+        with reading(chunk.path):
+            stored = read_lone_tensor(chunk.path, chunk.data)
+            if (stored.dtype, stored.shape) != (dtype, chunk.shape):
+                raise ValueError(f"a chunk of {quoted(name)} is not of the shape and dtype in the index")
+        box = tuple(slice(low, low + size) for low, size in zip(chunk.corner, chunk.shape, strict=True))
+        whole[box] = stored.read()
+    return whole

@@ -1,0 +1,154 @@
+"""Accounting for every tensor of a state dict: it is a weight of the model, a known buffer, or an error."""
+
+import collections
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from jaxattn.checkpoints.files import listed, quoted
+from jaxattn.checkpoints.formats.tensor import FLOATS, Shape, StoredTensor
+from jaxattn.checkpoints.layouts import GPT2, LAYOUTS, TITAN, Layout, Slot, slots
+from jaxattn.checkpoints.source import Piece, Source, Weight
+from jaxattn.errors import CheckpointError
+from jaxattn.model.config import GPTConfig
+
+# DDP, torch.compile, FSDP and activation checkpointing put these into a name, at any depth.
+# qkv_linear is a level that newer torchtitan has around wq, wk and wv.
+_WRAPPERS = frozenset(
+    ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "qkv_linear")
+)
+_BUFFERS = re.compile(
+    r"(^|\.)(attn\.(masked_)?bias|rotary_emb\.(original_)?inv_freq|rotary_emb\.(cos|sin)_cached"
+    r"|rope\.(freqs|cache)|freqs_cis|rope_cache|position_ids)$"
+)
+_TRAINING_STATE = re.compile(
+    r"(optimizers?|optim|train_state|lr_schedulers?|scheduler|dataloader)\."
+    r"|(step|epoch|iter_num|global_step|loss|val_loss|best_val_loss|(\w+_)?rng(_state)?)$"
+)
+_ROWS_A_COMPARISON = 4096
+
+
+class StateDict:
+    """A state dict under its layout's plain names. Errors give the names as they are in the file."""
+
+    def __init__(self, tensors: Mapping[str, StoredTensor], origin: str) -> None:
+        self.origin = origin
+        self._left: dict[str, tuple[str, StoredTensor]] = {}
+        for name, tensor in tensors.items():
+            plain = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+            if plain in self._left:
+                raise CheckpointError(
+                    f"{origin} has both {quoted(self._left[plain][0])} and {quoted(name)}. Keep one."
+                )
+            self._left[plain] = name, tensor
+        self.layout, self._root = self._recognise()
+
+    @property
+    def vocab_size(self) -> int | None:
+        found = self._left.get(f"{self._root}{self.layout.modules['token_embedding']}.weight")
+        return found[1].shape[0] if found and found[1].shape else None
+
+    def match(self, config: GPTConfig, config_origin: str) -> Source:
+        """Give each weight of `config` its tensors. No tensor may be missing, misshapen or left over."""
+        if not self.layout.serves(config):
+            raise CheckpointError(
+                f"{self.origin} has the tensors of {self.layout.title}, and {config_origin} describes "
+                "another architecture. Give the model's own config with --config."
+            )
+        self._config_origin = config_origin
+        self._transposed = self._stores_in_by_out(config)
+        warnings = self._tie(config) if config.tie_embeddings else ()
+        weights = {slot.name: self._weight(slot, config) for slot in slots(config)}
+        buffers = [name for name in self._left if _BUFFERS.search(name) or _TRAINING_STATE.match(name)]
+        if extra := [self._left[name][0] for name in sorted(self._left.keys() - buffers)]:
+            others = f", as are {len(extra) - 1} more" if extra[1:] else ""
+            raise CheckpointError(
+                f"The tensor {quoted(extra[0])} in {self.origin} is left over{others}: the model of "
+                f"{config_origin} has no place for it. Check that the config is this model's; adapters "
+                "must be merged first, and other heads removed."
+            )
+        notes = (f"Skipped what are no weights: {listed(buffers)}.",) if buffers else ()
+        return Source(config, weights, notes=notes, warnings=warnings)
+
+    def _recognise(self) -> tuple[Layout, str]:
+        names = [name for name in self._left if not _TRAINING_STATE.match(name)]
+        for layout in LAYOUTS:
+            roots = collections.Counter(r for name in names if (r := layout.root_of(name)) is not None)
+            if roots:
+                return layout, roots.most_common(1)[0][0]
+        examples = listed([name for name, _ in self._left.values()])
+        raise CheckpointError(
+            f"The architecture of {self.origin} is unsupported: its tensors ({examples or 'there are none'}) "
+            "are not named as those of GPT-2, Llama, Mistral or Qwen are."
+        )
+
+    def _head_name(self) -> str:
+        """The head lies beside the trunk, or in it. Newer torchtitan has transformers' name for it."""
+        outside = self._root.removesuffix(".").rpartition(".")[0]
+        roots = (f"{outside}." if outside else "", self._root)[:: -1 if self.layout is TITAN else 1]
+        names = [
+            f"{root}{head}.weight" for root in roots for head in (self.layout.modules["head"], "lm_head")
+        ]
+        return next((name for name in names if name in self._left), names[0])
+
+    def _stores_in_by_out(self, config: GPTConfig) -> bool:
+        """transformers' GPT-2 does, nanoGPT and llm.c do not. The packed projection is never square."""
+        found = self._left.get(f"{self._root}h.0.attn.c_attn.weight") if self.layout is GPT2 else None
+        return found is not None and len(found[1].shape) == 2 and found[1].shape[0] < found[1].shape[1]
+
+    def _tie(self, config: GPTConfig) -> tuple[str, ...]:
+        """Leave one matrix for the embedding and the head. A saver may have kept either, or both."""
+        embedding = f"{self._root}{self.layout.modules['token_embedding']}.weight"
+        if (head := self._left.pop(self._head_name(), None)) is None:
+            return ()
+        shape = (config.vocab_size, config.width)
+        name, tensor = self._left.setdefault(embedding, head)
+        self._check(name, tensor, shape)
+        self._check(*head, shape)
+        if tensor is head[1] or _same_values(tensor.read(), head[1].read()):
+            return ()
+        return (
+            f"{quoted(head[0])} differs from the embedding, and is not used because {self._config_origin} "
+            "ties them. If the model has a head of its own, set tie_word_embeddings to false.",
+        )
+
+    def _weight(self, slot: Slot, config: GPTConfig) -> Weight:
+        pieces = []
+        for index, (short, shape) in enumerate(self.layout.pieces(slot)):
+            plain = self._head_name() if slot.module == "head" else self._root + short
+            if plain not in self._left:
+                tie = " If it shares the embedding, set tie_word_embeddings." if slot.module == "head" else ""
+                raise CheckpointError(
+                    f"The tensor {quoted(plain)} is missing from {self.origin}, and {self._config_origin} "
+                    f"needs it. Check that the checkpoint is whole and the config is its own.{tie}"
+                )
+            name, tensor = self._left.pop(plain)
+            transposed = self._transposed and slot.layer is not None and len(shape) == 2
+            self._check(name, tensor, shape[::-1] if transposed else shape)
+            rotated = self.layout.interleaved_rope and slot.module == "attention.qkv" and index < 2
+            pieces.append(Piece(name, tensor, transposed, config.head_size if rotated else None))
+        return Weight(tuple(pieces))
+
+    def _check(self, name: str, tensor: StoredTensor, shape: Shape) -> None:
+        if tensor.dtype not in FLOATS:
+            raise CheckpointError(
+                f"The tensor {quoted(name)} in {self.origin} has the dtype {quoted(tensor.dtype)}. "
+                "Quantised checkpoints are not supported: use one in bf16, fp16 or float32."
+            )
+        if tensor.shape != shape:
+            raise CheckpointError(
+                f"The tensor {quoted(name)} in {self.origin} has the shape {list(tensor.shape)}, and "
+                f"{self._config_origin} gives {list(shape)}. Check that the config is this model's."
+            )
+
+
+def _same_values(first: np.ndarray, second: np.ndarray) -> bool:
+    if first.__array_interface__ == second.__array_interface__:  # two views of one storage
+        return True
+    strips = (slice(row, row + _ROWS_A_COMPARISON) for row in range(0, len(first), _ROWS_A_COMPARISON))
+    with np.errstate(over="ignore", invalid="ignore"):
+        return all(
+            np.array_equal(first[rows].astype(np.float32), second[rows].astype(np.float32), equal_nan=True)
+            for rows in strips
+        )

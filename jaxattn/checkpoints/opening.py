@@ -1,0 +1,95 @@
+"""From what the user names, a file, a folder, a hub id or a run, to a checked `Source`."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+from jaxattn.checkpoints import hub, runs, store
+from jaxattn.checkpoints.configs import (
+    CONFIG_FILE,
+    PARAMS_FILE,
+    find_settings,
+    read_config,
+    with_generation_ids,
+)
+from jaxattn.checkpoints.files import PathLike, listed, quoted, read_json
+from jaxattn.checkpoints.formats.detect import find_weights, read_checkpoint
+from jaxattn.checkpoints.layouts import TITAN
+from jaxattn.checkpoints.matching import StateDict
+from jaxattn.checkpoints.settings import Settings
+from jaxattn.checkpoints.source import TOKENIZER_FILES, Source
+from jaxattn.errors import CheckpointError
+
+# A repository often has the same weights in several formats, and only the first that it has is fetched.
+_HUB_WEIGHTS = (
+    ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"],
+    ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin"],
+    ["*.safetensors", "*.safetensors.index.json"],
+    ["*.pt", "*.pth", "*.ckpt"],
+)
+
+
+def open_source(source: PathLike, config: PathLike | None = None) -> Source:
+    """Check names, shapes and settings. The weights themselves are read later, one at a time."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise CheckpointError(f"The source is {quoted(source)}. Give a file, a folder or a hub id.")
+    given = None if config is None else Path(config).expanduser()
+    path = Path(os.path.expanduser(source))
+    try:
+        if not os.path.exists(path):
+            path = _download(source, has_config=given is not None)
+        if (ours := _open_ours(path)) is None:
+            return _open_foreign(find_weights(path) if path.is_dir() else path, given)
+    except OSError as error:
+        where = quoted(error.filename or path)
+        raise CheckpointError(f"{where} cannot be read: {error.strerror or error}.") from error
+    if given is not None:
+        raise CheckpointError(
+            f"{quoted(source)} was written by jaxattn and has its config. Leave --config out."
+        )
+    return ours
+
+
+def _download(source: PathLike, *, has_config: bool) -> Path:
+    small = [CONFIG_FILE, PARAMS_FILE, *TOKENIZER_FILES]
+    folder = hub.download(source, small)
+    if not has_config and (path := folder / CONFIG_FILE).is_file():
+        read_config(Settings(read_json(path), f"the config of {quoted(source)}"))  # refuse before gigabytes
+    for patterns in _HUB_WEIGHTS:
+        folder = hub.download(source, small + patterns)
+        if any(any(folder.glob(pattern)) for pattern in patterns):
+            break
+    return folder
+
+
+def _open_ours(path: Path) -> Source | None:
+    if path.name in (store.MODEL_FILE, runs.RUN_FILE):
+        path = path.parent
+    if (path / store.MODEL_FILE).is_file():
+        return store.open_model(path)
+    if runs.is_run(path) and "format_version" in read_json(path / runs.RUN_FILE):  # others use that name too
+        return store.open_run(path)
+    run = path.resolve().parent.parent
+    if runs.is_run(run) and path.resolve().parent == runs.checkpoints_folder(run) and path.name.isdecimal():
+        return store.open_run(run, int(path.name))
+    return None
+
+
+def _open_foreign(weights: Path, given: Path | None) -> Source:
+    contents = read_checkpoint(weights)
+    try:
+        state = StateDict(contents.tensors, quoted(weights))
+    except CheckpointError:
+        # A config names an unsupported architecture better than its tensors do.
+        if given is not None or (weights.parent / CONFIG_FILE).is_file():
+            read_config(find_settings(weights, None, given, prefer_params=False)[0])
+        raise
+    settings, folder = find_settings(weights, contents.settings, given, prefer_params=state.layout is TITAN)
+    config = with_generation_ids(read_config(settings, state.vocab_size), folder)
+    source = state.match(config, settings.origin)
+    notes = list(source.notes)
+    if contents.skipped:
+        notes.append(f"Skipped what lies beside the state dict: {listed(contents.skipped)}.")
+    if settings.unused:
+        notes.append(f"Unknown config keys, taken to have no effect: {listed(settings.unused, 20)}.")
+    return dataclasses.replace(source, folders=(weights.parent, folder), notes=tuple(notes))

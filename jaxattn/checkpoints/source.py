@@ -1,0 +1,126 @@
+"""A model that has been opened and checked, but whose weights have not been read yet."""
+
+import dataclasses
+import math
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxattn.checkpoints.formats.tensor import Shape, StoredTensor
+from jaxattn.model.config import GPTConfig
+from jaxattn.tokenizer import TOKENIZER_FILE, Tokenizer
+
+TOKENIZER_FILES = (
+    *(TOKENIZER_FILE, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "vocab.json", "merges.txt", "tokenizer.model", "generation_config.json"),
+)
+"""What travels with a model, untouched: its tokenizer, chat template and sampling defaults."""
+
+Progress = Callable[[str, float], None]
+"""Is told the stage of the work, and the share of it that is done."""
+
+_STRIP = 64  # columns; a transposing copy in strips stays in the cache
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """A tensor of the source under its name there, and how its layout differs from ours."""
+
+    name: str
+    stored: StoredTensor
+    transposed: bool = False
+    interleaved_head: int | None = None
+    """The head dim, if RoPE pairs rows 2i and 2i + 1 of each head."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.stored.shape[::-1] if self.transposed else self.stored.shape
+
+    def copy_to(self, target: np.ndarray) -> None:
+        values = self.stored.read().T if self.transposed else self.stored.read()
+        if self.interleaved_head:
+            pairs, rest = self.interleaved_head // 2, values.shape[1:]
+            values = values.reshape(-1, pairs, 2, *rest).swapaxes(1, 2)
+            target = target.reshape(-1, 2, pairs, *rest)
+        copy_values(values, target)
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """One of our weights: the source's pieces, one below the other."""
+
+    pieces: tuple[Piece, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return (sum(piece.shape[0] for piece in self.pieces), *self.pieces[0].shape[1:])
+
+    @property
+    def num_values(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self, dtype: DTypeLike) -> np.ndarray:
+        """The result may be a view of a mapped file. A value too large for `dtype` becomes infinite."""
+        first, *others = self.pieces
+        unchanged = not (others or first.transposed or first.interleaved_head)
+        if unchanged and first.stored.dtype == np.dtype(dtype).name:
+            return first.stored.read()
+        whole, row = np.empty(self.shape, dtype), 0
+        for piece in self.pieces:
+            piece.copy_to(whole[row : row + piece.shape[0]])
+            row += piece.shape[0]
+        return whole
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """`weights` has every weight of `config`, in the model's order and of the right shape."""
+
+    config: GPTConfig
+    weights: dict[str, Weight]
+    folders: tuple[Path, ...] = ()
+    """Where the model's other files may be."""
+    notes: tuple[str, ...] = ()
+    """What was skipped."""
+    warnings: tuple[str, ...] = ()
+    float32_parts: tuple[str, ...] = ()
+    fits_fp16: bool = False
+    """It was converted to fp16 with `float32_parts`, and checked then."""
+
+    @property
+    def num_values(self) -> int:
+        return sum(weight.num_values for weight in self.weights.values())
+
+    @property
+    def stored_dtypes(self) -> set[str]:
+        return {piece.stored.dtype for weight in self.weights.values() for piece in weight.pieces}
+
+    def tokenizer_files(self) -> list[Path]:
+        places = ([folder / name for folder in self.folders] for name in TOKENIZER_FILES)
+        found = (next((path for path in paths if path.is_file()), None) for paths in places)
+        return [path for path in found if path is not None]
+
+    def tokenizer(self) -> Tokenizer | None:
+        return next((Tokenizer.load(p) for p in self.tokenizer_files() if p.name == TOKENIZER_FILE), None)
+
+    def copy_tokenizer_files(self, folder: Path) -> None:
+        for path in self.tokenizer_files():
+            shutil.copyfile(path, folder / path.name)
+
+
+def copy_values(values: np.ndarray, target: np.ndarray) -> None:
+    if values.dtype == target.dtype:  # NumPy's quick loops are for its own types, and bf16 is not one
+        values, target = values.view(f"u{values.itemsize}"), target.view(f"u{target.itemsize}")
+    with np.errstate(over="ignore", invalid="ignore"):
+        if values.ndim == 2 and values.strides[0] < values.strides[1]:
+            for start in range(0, values.shape[1], _STRIP):
+                target[:, start : start + _STRIP] = values[:, start : start + _STRIP]
+        else:
+            target[...] = values
+
+
+def no_progress(stage: str, done: float) -> None:
+    """For callers that show none."""

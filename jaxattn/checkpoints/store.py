@@ -1,0 +1,143 @@
+"""Our own checkpoints: a converted or saved model, and the weights of a training run.
+
+jaxattn.json        format_version, model (a GPTConfig), dtype, float32_parts and fits_fp16
+weights/            an Orbax checkpoint: a flat dict of arrays under their stored names
+tokenizer.json...   the source's tokenizer files, as they were
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from orbax.checkpoint import v1 as ocp
+
+from jaxattn.checkpoints import runs
+from jaxattn.checkpoints.files import check_format_version, quoted, read_json, write_json
+from jaxattn.checkpoints.formats.tensor import FLOATS, StoredTensor
+from jaxattn.checkpoints.layouts import slots
+from jaxattn.checkpoints.settings import Settings
+from jaxattn.checkpoints.source import Piece, Source, Weight
+from jaxattn.errors import CheckpointError
+from jaxattn.model.config import GPTConfig
+from jaxattn.model.gpt import part_names
+
+FORMAT_VERSION = 1
+MODEL_FILE = "jaxattn.json"
+
+_WEIGHTS_FOLDER = "weights"
+_PARTIAL_SAVE_NAME = "state"  # what Orbax calls the one checkpointable of a save in parts
+_BATCH_BYTES = 128 * 2**20
+
+
+def write_description(
+    folder: Path, config: GPTConfig, dtype: str, float32_parts: Iterable[str], *, fits_fp16: bool
+) -> None:
+    values = {"format_version": FORMAT_VERSION, "model": config.to_dict(), "dtype": dtype}
+    write_json(folder / MODEL_FILE, values | {"float32_parts": list(float32_parts), "fits_fp16": fits_fp16})
+
+
+def write_weights(folder: Path, weights: Iterable[tuple[str, np.ndarray]]) -> None:
+    """Save weights as they come, holding one batch of them at a time."""
+    path = folder / _WEIGHTS_FOLDER
+    context = ocp.Context()
+    context.array.saving.use_compression = False  # it would take most of the time, and save a fifth
+    batch: dict[str, np.ndarray] = {}
+
+    def flush() -> None:
+        if batch:
+            with _orbax_errors("The weights cannot be written"):
+                ocp.partial.save(path, batch)
+            batch.clear()
+
+    with context:
+        for name, weight in weights:
+            batch[name] = weight
+            del weight  # or it would outlive its batch while the next one is read
+            if sum(array.nbytes for array in batch.values()) >= _BATCH_BYTES:
+                flush()
+        flush()
+        with _orbax_errors("The weights cannot be written"):
+            ocp.partial.finalize(path)
+
+
+def open_model(folder: Path) -> Source:
+    path = folder / MODEL_FILE
+    values = read_json(path)
+    check_format_version(path, values, FORMAT_VERSION)
+    config = runs.stored_config(path, values)
+    description = Settings(values, quoted(path))
+    parts = description.take("float32_parts", list, [])
+    if unknown := [part for part in parts if part not in part_names(config)]:
+        raise CheckpointError(f"{quoted(path)} is damaged: the model has no part {quoted(unknown[0])}.")
+    weights = _weights(folder.resolve() / _WEIGHTS_FOLDER, _PARTIAL_SAVE_NAME, config)
+    fits_fp16 = description.take("fits_fp16", bool, False)
+    return Source(config, weights, (folder,), float32_parts=tuple(parts), fits_fp16=fits_fp16)
+
+
+def open_run(folder: Path, step: int | None = None) -> Source:
+    """Open a run at `step`, by default its last."""
+    config = runs.read_run(folder).config
+    if step is None:
+        if not (steps := runs.saved_steps(folder)):
+            raise CheckpointError(f"The run {quoted(folder)} has no checkpoint yet. Train it for longer.")
+        step = steps[-1]
+    weights = _weights(runs.checkpoints_folder(folder) / str(step), runs.WEIGHTS, config)
+    return Source(config, weights, (folder,), notes=(f"Read step {step} of the run.",))
+
+
+@contextlib.contextmanager
+def _orbax_errors(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax and TensorStore raise many types, plain Exception among them
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        reason = str(cause).partition(" [")[0]  # TensorStore appends its whole spec
+        raise CheckpointError(f"{problem}: {quoted(reason)}.") from error
+
+
+def _weights(path: Path, checkpointable: str, config: GPTConfig) -> dict[str, Weight]:
+    """Check the stored arrays against `config`, and read them a batch at a time when asked."""
+    problem = f"The weights in {quoted(path)} are missing or damaged"
+    with _orbax_errors(problem):
+        found = ocp.metadata(path, checkpointable_name=checkpointable).metadata
+        stored = {name: (tuple(leaf.shape), np.dtype(leaf.dtype).name) for name, leaf in found.items()}
+    wanted = {slot.name: slot.shape for slot in slots(config)}
+    for name in (*wanted, *stored):
+        shape, dtype = stored.get(name, (None, None))
+        if shape != wanted.get(name) or dtype not in FLOATS:
+            raise CheckpointError(
+                f"{problem}: {quoted(name)} is {'absent' if shape is None else f'{dtype}{list(shape)}'}, "
+                f"and the config gives {list(wanted[name]) if name in wanted else 'no such weight'}."
+            )
+
+    # Each call of Orbax costs some tens of milliseconds, so neighbours are read together.
+    batches: list[list[str]] = [[]]
+    batch_of, size = {}, 0
+    for name, shape in wanted.items():
+        size += (nbytes := math.prod(shape) * FLOATS[stored[name][1]].itemsize)
+        if size > _BATCH_BYTES and batches[-1]:
+            batches.append([])
+            size = nbytes
+        batches[-1].append(name)
+        batch_of[name] = len(batches) - 1
+
+    @functools.lru_cache(maxsize=1)
+    def read_batch(index: int) -> dict[str, Any]:
+        context = ocp.Context()
+        context.pytree.loading.partial_load = True
+        # An array of no bytes asks for NumPy, whatever devices the weights were saved from.
+        like = {name: np.broadcast_to(np.zeros((), stored[name][1]), wanted[name]) for name in batches[index]}
+        with _orbax_errors(problem), context:
+            return ocp.load(path, like, checkpointable_name=checkpointable)
+
+    def weight(name: str) -> Weight:
+        tensor = StoredTensor(stored[name][1], wanted[name], lambda: read_batch(batch_of[name])[name])
+        return Weight((Piece(name, tensor),))
+
+    return {name: weight(name) for name in wanted}

@@ -1,0 +1,72 @@
+"""`jaxattn convert`: a PyTorch checkpoint as a Flax one, in the dtype that suits the device."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+import rich.console
+import rich.progress
+import tyro
+
+from jaxattn.cli.terminal import say
+
+
+@dataclasses.dataclass(frozen=True)
+class _Arguments:
+    """Convert a PyTorch checkpoint to an Orbax one that jaxattn.load reads. For float16, report first
+    on whether the model survives it."""
+
+    source: tyro.conf.Positional[str]
+    """A file, a folder, a Hugging Face hub id, or a training run."""
+    dest: tyro.conf.Positional[str]
+    """The folder to write. It appears whole or not at all."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """auto is bfloat16 on GPUs that have it, float16 on older GPUs, and float32 on CPUs."""
+    config: str | None = None
+    """A config.json or params.json, if there is none inside or beside the weights."""
+    keep_float32: bool = False
+    """In float16, keep the parts that overflow, come near it or lose precision in float32."""
+    force: bool = False
+    """Replace a model that was converted to DEST before."""
+
+
+def main(argv: list[str]) -> None:
+    arguments = tyro.cli(_Arguments, args=argv, prog="jaxattn convert", config=[tyro.conf.FlagCreatePairsOff])
+
+    # These import JAX and Orbax, which --help should not wait for.
+    from jaxattn.checkpoints import reporting
+    from jaxattn.checkpoints.conversion import plan_conversion
+    from jaxattn.checkpoints.files import check_destination, quoted
+    from jaxattn.checkpoints.opening import open_source
+    from jaxattn.checkpoints.store import MODEL_FILE
+    from jaxattn.dtypes import choose_dtype
+
+    sources = (arguments.source, arguments.config)
+    check_destination(arguments.dest, force=arguments.force, markers=(MODEL_FILE,), spare=sources)
+    source = open_source(*sources)
+    dtype, reason = choose_dtype(arguments.dtype)
+    say(reporting.describe_source(source))
+    say(f"Dtype: {dtype.name} ({reason}).")
+    with progress_bar() as progress:
+        conversion = plan_conversion(source, dtype, keep_float32=arguments.keep_float32, progress=progress)
+        if findings := reporting.describe_conversion(conversion):
+            say(findings)
+        conversion.refuse_overflow()
+        conversion.write(arguments.dest, force=arguments.force, progress=progress)
+    say(f"Wrote {quoted(arguments.dest)}.")
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """Show the stage of the work and its share done, on a terminal only."""
+    console = rich.console.Console(soft_wrap=True)
+    with rich.progress.Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        tasks: dict[str, rich.progress.TaskID] = {}
+
+        def update(stage: str, done: float) -> None:
+            if stage not in tasks:
+                tasks[stage] = bar.add_task(stage, total=1.0)
+            bar.update(tasks[stage], completed=done)
+
+        yield update

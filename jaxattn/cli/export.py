@@ -1,0 +1,46 @@
+"""`jaxattn export`: any model that jaxattn loads, as a Hugging Face safetensors folder."""
+
+import dataclasses
+from typing import Literal
+
+import tyro
+
+from jaxattn.cli.convert import progress_bar
+from jaxattn.cli.terminal import say
+
+
+@dataclasses.dataclass(frozen=True)
+class _Arguments:
+    """Write a model, with its tokenizer, as a folder that transformers loads."""
+
+    source: tyro.conf.Positional[str]
+    """A training run, a converted model, or anything else that `jaxattn convert` reads."""
+    dest: tyro.conf.Positional[str]
+    """The folder to write. It appears whole or not at all."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """auto keeps every weight as it is stored."""
+    config: str | None = None
+    """A config.json or params.json, if there is none inside or beside the weights."""
+    force: bool = False
+    """Replace a model that was exported to DEST before."""
+
+
+def main(argv: list[str]) -> None:
+    arguments = tyro.cli(_Arguments, args=argv, prog="jaxattn export", config=[tyro.conf.FlagCreatePairsOff])
+
+    # These import JAX and Orbax, which --help should not wait for.
+    from jaxattn.checkpoints import reporting
+    from jaxattn.checkpoints.export import WEIGHT_FILES, export, plan_export
+    from jaxattn.checkpoints.files import check_destination, quoted
+    from jaxattn.checkpoints.opening import open_source
+
+    sources = (arguments.source, arguments.config)
+    check_destination(arguments.dest, force=arguments.force, markers=WEIGHT_FILES, spare=sources)
+    source = open_source(*sources)
+    say(reporting.describe_source(source))
+    with progress_bar() as progress:
+        conversion = plan_export(source, arguments.dtype, progress)
+        for warning in conversion.warnings:
+            say(f"Warning: {warning}")
+        architecture = export(conversion, arguments.dest, force=arguments.force, progress=progress)
+    say(f"Wrote {quoted(arguments.dest)}: a {architecture} in {conversion.dtype.name}.")
