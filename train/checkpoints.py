@@ -1,4 +1,4 @@
-"""Save and restore the training state. Orbax gives a step its name only once it is whole."""
+"""Save and restore the training state. A step gets its name only once it is whole."""
 
 import shutil
 import uuid
@@ -10,20 +10,27 @@ import optax
 import orbax.checkpoint.experimental.v1 as ocp
 
 from jaxattn.checkpoints import runs
-from jaxattn.checkpoints.files import quoted
+from jaxattn.checkpoints.files import quoted, read_json, write_json
 from jaxattn.cli.terminal import say
 from jaxattn.errors import CheckpointError
 
 from .optimizer import Weights, from_stored_parts, stored_parts
 from .step import TrainState
 
+_SIZES_FILE = "file_sizes.json"
+_UNFINISHED = "unfinished"
+
 
 def save_state(folder: Path, step: int, state: TrainState, *, keep: int) -> None:
     """Write `step`, and only then remove all but the newest `keep`."""
     root = runs.checkpoints_folder(folder)
     _remove_unfinished(root)
+    draft = root / f"{step}.{_UNFINISHED}"
     try:
-        ocp.save_checkpointables(root / str(step), _checkpointables(state))
+        ocp.save_checkpointables(draft, _checkpointables(state))
+        files = (path for path in draft.rglob("*") if path.is_file())
+        write_json(draft / _SIZES_FILE, {f.relative_to(draft).as_posix(): f.stat().st_size for f in files})
+        draft.rename(root / str(step))
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
         _remove_unfinished(root)
         raise CheckpointError(
@@ -31,7 +38,7 @@ def save_state(folder: Path, step: int, state: TrainState, *, keep: int) -> None
             f"{last_checkpoint(folder)} Free some space there, and run the command again."
         ) from error
     for old in runs.saved_steps(folder)[:-keep]:
-        (root / str(old)).rename(root / f"{old}.removed-tmp")  # half a step must not look like a step
+        (root / str(old)).rename(root / f"{old}.{_UNFINISHED}")  # half a step must not look like a step
     _remove_unfinished(root)
 
 
@@ -70,6 +77,10 @@ def _checkpointables(state: TrainState) -> dict[str, Any]:
 
 
 def _load(path: Path, shapes: Weights, optimizer: optax.GradientTransformation) -> TrainState:
+    # Orbax would find a cut-off file too, but with a logged traceback for each weight.
+    for name, size in read_json(path / _SIZES_FILE).items():
+        if not (path / name).is_file() or (path / name).stat().st_size != size:
+            raise CheckpointError(f"its file {name} is missing or has changed in size.")
     wanted = _checkpointables(TrainState(shapes, jax.eval_shape(optimizer.init, shapes)))
     if not (path / "loss_scale").exists():
         wanted.pop("loss_scale", None)
@@ -81,7 +92,7 @@ def _load(path: Path, shapes: Weights, optimizer: optax.GradientTransformation) 
 
 
 def _remove_unfinished(root: Path) -> None:
-    for path in (*root.glob("*.orbax-checkpoint-tmp*"), *root.glob("*.removed-tmp")):
+    for path in root.glob(f"*.{_UNFINISHED}*"):
         shutil.rmtree(path, ignore_errors=True)
 
 

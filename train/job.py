@@ -4,10 +4,12 @@ import dataclasses
 import math
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxattn.attention import explain
 from jaxattn.bias import bias_grad_implementation
+from jaxattn.checkpoints.source import Source
 from jaxattn.dispatch import Plan
 from jaxattn.dtypes import choose_dtype
 from jaxattn.errors import InputError
@@ -18,6 +20,7 @@ from jaxattn.model.weights import abstract_model, named_weights
 from .batches import Batch, TrainingBatches, validation_batches
 from .config import TrainConfig
 from .corpus import Corpus, load_corpus
+from .finetuning import DEFAULT_LENGTH, open_pretrained, pretrained_weights
 from .optimizer import Weights, make_optimizer, make_schedule
 from .run_folder import name_tokenizer
 from .sample import prompt_tokens
@@ -31,12 +34,16 @@ class Job:
     batches: TrainingBatches
     validation: list[Batch]
     learner: Learner
+    source: Source | None
+    """The model to fine-tune."""
     prompt: list[int]
     """Empty when there will be no sample."""
     plan: Plan
     dtype_reason: str
 
     def first_weights(self) -> Weights:
+        if self.source is not None:
+            return pretrained_weights(self.source)
         # Not under jit: each shape compiles once, where one program would hold a generator for each layer.
         return named_weights(GPT(self.learner.model.config, rngs=nnx.Rngs(self.config.seed)))
 
@@ -46,13 +53,14 @@ class Job:
         parameters = sum(math.prod(weight.shape) for weight in named_weights(model).values())
         scaling = ", with loss scaling" if model.dtype.name == "float16" else ""
         parts = f", in {config.accumulation_steps} parts" if config.accumulation_steps > 1 else ""
+        origin = f", from {config.init_from}" if config.init_from else ""
         rows = {
             "device": str(current_hardware()),
             "dtype": f"{model.dtype.name}{scaling} ({self.dtype_reason})",
             "attention": str(self.plan).replace("\n  ", "\n" + " " * 11),
             "bias grad": bias_grad_implementation(),
             "model": f"{parameters:,} parameters: {shape.num_layers} layers, {shape.num_heads} heads, "
-            f"width {shape.width}, vocabulary {shape.vocab_size}",
+            f"width {shape.width}, vocabulary {shape.vocab_size}{origin}",
             "data": f"{config.data} ({name_tokenizer(self.corpus.tokenizer)}): "
             f"{sum(map(len, self.corpus.train)):,} tokens to train on, "
             f"{sum(map(len, self.corpus.validation)):,} held out",
@@ -65,13 +73,16 @@ class Job:
 def prepare(config: TrainConfig) -> Job:
     dtype, dtype_reason = choose_dtype(config.dtype)
     optimizer = make_optimizer(config, dtype)
-    shape = GPTConfig.from_dict(config.model)  # before the data, which may take long to tokenise
-    corpus = load_corpus(config.data, config.tokenizer, config.validation_fraction)
+    source = open_pretrained(config.init_from, config) if config.init_from else None
+    shape = source.config if source else GPTConfig.from_dict(config.model)
     length = _sequence_length(config, shape)
-    batches = TrainingBatches(corpus.train, batch_size=config.batch_size, length=length, seed=config.seed)
-    shape = _fit_vocabulary(shape, corpus, fixed="vocab_size" in config.model)
-
     part_size = config.batch_size // config.accumulation_steps
+    plan = _attention_plan(shape, dtype, config.implementation, part_size, length)
+
+    # The data comes last, since tokenising may take long.
+    corpus = _load_corpus(config, source)
+    batches = TrainingBatches(corpus.train, batch_size=config.batch_size, length=length, seed=config.seed)
+    shape = _fit_vocabulary(shape, corpus, fixed=source is not None or "vocab_size" in config.model)
     model = abstract_model(shape, dtype=dtype, implementation=config.implementation)
     sampler = corpus.tokenizer if config.sample_tokens else None
     return Job(
@@ -87,15 +98,27 @@ def prepare(config: TrainConfig) -> Job:
             schedule=make_schedule(config),
             accumulation_steps=config.accumulation_steps,
         ),
+        source=source,
         prompt=prompt_tokens(config.prompt, sampler, corpus.train[0]) if sampler else [],
-        plan=_attention_plan(model, part_size, length),
+        plan=plan,
         dtype_reason=dtype_reason,
     )
 
 
+def _load_corpus(config: TrainConfig, source: Source | None) -> Corpus:
+    tokenizer = (source.tokenizer() if source else None) or config.tokenizer
+    corpus = load_corpus(config.data, tokenizer, config.validation_fraction)
+    if source and tokenizer is None and corpus.tokenizer is not None and corpus.tokenizer.kind == "bytes":
+        raise InputError(
+            f"{config.init_from} has no tokenizer.json, and a guess would feed it the wrong tokens. "
+            "Name the model's tokenizer with --tokenizer: a tokenizer.json, a hub id, or bytes."
+        )
+    return corpus
+
+
 def _sequence_length(config: TrainConfig, shape: GPTConfig) -> int:
     if config.sequence_length is None:
-        return shape.context_length
+        return min(shape.context_length, DEFAULT_LENGTH) if config.init_from else shape.context_length
     if config.sequence_length > shape.context_length:
         raise InputError(
             f"sequence_length is {config.sequence_length}, and the model's context_length is "
@@ -124,11 +147,12 @@ def _fit_vocabulary(shape: GPTConfig, corpus: Corpus, *, fixed: bool) -> GPTConf
     return shape
 
 
-def _attention_plan(model: GPT, batch_size: int, length: int) -> Plan:
+def _attention_plan(
+    shape: GPTConfig, dtype: jnp.dtype, implementation: str | None, batch_size: int, length: int
+) -> Plan:
     """The first layer's call, as a training step makes it."""
-    shape = model.config
     query, key = (
-        jax.ShapeDtypeStruct((batch_size, length, heads, shape.head_size), model.dtype)
+        jax.ShapeDtypeStruct((batch_size, length, heads, shape.head_size), dtype)
         for heads in (shape.num_heads, shape.kv_heads)
     )
     window, rate = shape.window_of(0), shape.attention_dropout_rate
@@ -140,5 +164,5 @@ def _attention_plan(model: GPT, batch_size: int, length: int) -> Plan:
         local_window_size=None if window is None else (window - 1, 0),
         dropout_rate=rate,
         dropout_rng=jax.eval_shape(jax.random.key, 0) if rate else None,
-        implementation=model.implementation,
+        implementation=implementation,
     )

@@ -66,7 +66,7 @@ def from_stored_parts(optimizer: optax.GradientTransformation, parts: dict[str, 
     fresh: Any = optimizer.init({})
     adam = optax.ScaleByAdamState(**parts["optimizer"])
     schedule = optax.ScaleByScheduleState(jnp.copy(adam.count))  # a buffer can be donated only once
-    adamw = {**_adamw_state(fresh), "adam": adam, "schedule": schedule}
+    adamw = _adamw_state(fresh) | {"adam": adam, "schedule": schedule}
     if isinstance(fresh, LossScaleState):
         return fresh._replace(inner_state=adamw, **parts.get("loss_scale", {}))
     return adamw

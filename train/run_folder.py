@@ -24,6 +24,7 @@ _STARTED_FILE = ".jaxattn-run"
 
 # Where the model, tokenizer and data came from does not matter: they are compared by content.
 _UNRECORDED = ("out", "data", "tokenizer", "model", "prompt", "sample_tokens", "temperature")
+_HARMLESS = ("eval_every", "eval_tokens", "save_every", "keep_checkpoints")
 _FIXED = ("seed", "init_from")
 
 
@@ -65,7 +66,8 @@ def is_finished(folder: Path, run: runs.Run, tokenizer: Tokenizer | None) -> boo
     if conflicts := _conflicts(old, run, runs.read_tokenizer(folder), tokenizer):
         raise _refusal(folder, "holds a different run", conflicts, "Undo that to resume it")
 
-    steps, changes = now["steps"], _differences(before, now)
+    steps = now["steps"]
+    changes = _differences(before, {key: value for key, value in now.items() if key not in _HARMLESS})
     finished = old.train.get("finished", False) or saved >= before.get("steps", saved + 1)
     if finished and not changes:
         return True

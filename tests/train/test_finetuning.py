@@ -1,0 +1,69 @@
+import json
+
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxattn
+from jaxattn.checkpoints import runs
+from jaxattn.model.weights import named_weights
+from jaxattn.tokenizer import Tokenizer
+from jaxattn_train.command import parse_arguments
+from tests.train.tiny import TEXT, TinyRun, as_users_run_it, command
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    run = TinyRun(tmp_path_factory.mktemp("trained"), "--tokenizer", "characters")
+    run.train()
+    return run
+
+
+def test_load_gives_the_model_whose_validation_loss_was_logged(trained):
+    held_out = runs.read_tokenizer(trained.folder).encode(TEXT)[int(0.9 * len(TEXT)) :]
+    count = len(held_out) - 1
+    inputs, targets = (np.pad(ids, (0, -count % 8)).reshape(-1, 8) for ids in (held_out[:-1], held_out[1:]))
+    with as_users_run_it():
+        logits = jaxattn.load(trained.folder)(inputs)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+    assert np.ravel(losses)[:count].mean() == pytest.approx(trained.rows()[-1]["val_loss"], rel=1e-5)
+
+
+def test_a_pytorch_checkpoint_is_fine_tuned_with_its_tokenizer_and_left_unchanged(trained, run, tmp_path):
+    source = tmp_path / "exported"
+    assert command("export", trained.folder, source).status == 0
+    files = {path: path.read_bytes() for path in source.iterdir()}
+
+    flags = ["--init-from", source, "--optimizer.learning-rate", 0.01, "--model.width", 64]
+    assert "ignored: model.width." in run.train(*flags).out
+    assert runs.read_tokenizer(run.folder) == runs.read_tokenizer(trained.folder)
+    assert run.rows()[0]["loss"] < trained.rows()[0]["loss"] - 1
+    assert run.rows()[-1]["val_loss"] < trained.rows()[-1]["val_loss"]
+    assert {path: path.read_bytes() for path in source.iterdir()} == files
+    assert "init_from: was" in run.refusal("--tokenizer", "characters", "--steps", 30)
+
+
+def test_a_bfloat16_llama_without_a_tokenizer_starts_from_its_exact_weights(run, tmp_path):
+    llama = {"norm": "rms", "position_encoding": "rope", "gated_mlp": True, "bias": False, "num_kv_heads": 1}
+    shape = jaxattn.GPTConfig(
+        vocab_size=300, context_length=2**17, num_layers=1, num_heads=2, width=16, dropout=0.1, **llama
+    )
+    model = jaxattn.GPT(shape, rngs=nnx.Rngs(7), param_dtype="bfloat16")
+    jaxattn.save(model, source := tmp_path / "llama")
+    run.argv = ["train", "--init-from", source, "--data", run.text, "--out", run.folder]
+    assert "has no tokenizer.json" in run.refusal()
+
+    flags = "--tokenizer bytes --steps 1 --optimizer.learning-rate 0 --sample-tokens 0 --eval-tokens 0"
+    assert "8 x 1024 tokens" in run.train(*flags.split()).out
+    assert json.loads((run.folder / "run.json").read_text())["model"]["dropout"] == 0
+    assert runs.read_tokenizer(run.folder) == Tokenizer.for_bytes()
+    tuned = named_weights(jaxattn.load(run.folder, dtype="float32"))
+    for name, weight in named_weights(model).items():
+        np.testing.assert_array_equal(tuned[name], np.asarray(weight, np.float32))
+
+
+def test_fine_tuning_has_a_gentler_preset():
+    tuning, scratch = parse_arguments(["--init-from", "some/model"]), parse_arguments([])
+    assert tuning.out == "runs/finetune"
+    assert tuning.optimizer.learning_rate < scratch.optimizer.learning_rate / 10

@@ -1,0 +1,103 @@
+"""A run that takes a few seconds, driven through the real command."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import os
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+
+from jaxattn import cli
+
+TEXT = "the quick brown fox jumps over the lazy dog. " * 40
+
+CONFIG = """
+steps = 20
+batch_size = 4
+eval_every = 10
+save_every = 5
+sample_tokens = 0
+
+[model]
+num_layers = 1
+num_heads = 2
+width = 16
+context_length = 8
+
+[optimizer]
+learning_rate = 0.03
+warmup_steps = 3
+"""
+
+
+@contextlib.contextmanager
+def as_users_run_it():
+    """On a CPU, where results repeat to the bit, and without the strict promotion that optax fails."""
+    with (
+        jax.default_device(jax.devices("cpu")[0]),
+        jax.numpy_dtype_promotion("standard"),
+        mock.patch.dict(os.environ),
+    ):
+        yield
+
+
+@dataclasses.dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+
+def command(*argv):
+    out, err, status = io.StringIO(), io.StringIO(), 0
+    with as_users_run_it(), contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            cli.main([str(word) for word in argv])
+        except SystemExit as stop:
+            status = stop.code
+    return Result(status, out.getvalue(), err.getvalue())
+
+
+class TinyRun:
+    """A config, a text and a run's folder, all with spaces in their paths."""
+
+    def __init__(self, root: Path, *flags):
+        self.config, self.text, self.folder = root / "tiny run.toml", root / "a text.txt", root / "my run"
+        self.config.write_text(CONFIG)
+        self.text.write_text(TEXT)
+        self.argv = ["train", self.config, "--data", self.text, "--out", self.folder, *flags]
+
+    def train(self, *flags, status=0):
+        result = command(*self.argv, *flags)
+        assert result.status == status, result.out + result.err
+        return result
+
+    def refusal(self, *flags):
+        """The error's text, once it is seen that the command compiled no step and changed no file."""
+        before = self.files()
+        result = self.train(*flags, status=2)
+        assert "Compiling" not in result.out
+        assert self.files() == before
+        return result.err
+
+    def rows(self):
+        """The metrics, without the one that depends on the clock."""
+        rows = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
+        return [{key: value for key, value in row.items() if key != "tokens_per_second"} for row in rows]
+
+    def checkpoints(self):
+        return sorted(path.name for path in self.folder.glob("checkpoints/*"))
+
+    def files(self):
+        paths = (path for path in self.folder.rglob("*") if path.is_file() and path.name != ".lock")
+        return {path: path.read_bytes() for path in paths}
+
+
+def write_llmc(path, tokens, *, magic=20240520, version=1, dtype="<u2"):
+    header = np.zeros(256, "<i4")
+    header[:3] = magic, version, len(tokens)
+    path.write_bytes(header.tobytes() + np.asarray(tokens, dtype).tobytes())
