@@ -3,7 +3,6 @@
 import os
 import sys
 from importlib.metadata import EntryPoint, entry_points, version
-from importlib.util import find_spec
 
 from jaxattn.cli.terminal import printable
 from jaxattn.errors import InputError
@@ -53,7 +52,6 @@ def _quiet_cuda_without_a_gpu() -> None:
 
 def _commands() -> dict[str, EntryPoint]:
     built_in = [EntryPoint(name, f"{__name__}.{name}:main", _GROUP) for name in _BUILT_IN]
-    built_in = [command for command in built_in if find_spec(command.module)]
     return {command.name: command for command in (*entry_points(group=_GROUP), *built_in)}
 
 
