@@ -4,14 +4,15 @@
 #   make test ARGS="-k loss_scale"
 #   make setup PYTHON=/path/to/python3.12 CUDA=cuda12    (CUDA= installs no GPU support)
 
-VENV ?= .venv
+# Set here so that only the command line changes them: these names are common in environments.
+ARGS :=
+PYTHON :=
+VENV := .venv
 BIN := $(VENV)/bin
 
 # CUDA 13 needs driver 580 and capability 7.5; anything older gets CUDA 12.
-ifeq ($(origin CUDA),undefined)
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | awk -F', *' \
 	'/^[0-9]/ { gpus++; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } END { if (gpus) print (old ? "cuda12" : "cuda13") }')
-endif
 comma := ,
 EXTRAS := dev$(if $(CUDA),$(comma)$(CUDA))
 INSTALLED := $(VENV)/installed-$(or $(CUDA),cpu)
