@@ -1,6 +1,6 @@
 """Our own checkpoints: a converted or saved model, and the weights of a training run.
 
-jaxattn.json        format_version, model (a GPTConfig), dtype, float32_parts and fits_fp16
+jaxattn.json        format_version, model (a GPTConfig), dtype, float32_parts, fits_fp16, file_sizes
 weights/            an Orbax checkpoint: a flat dict of arrays under their stored names
 tokenizer.json...   the source's tokenizer files, as they were
 """
@@ -17,7 +17,7 @@ from orbax.checkpoint import v1 as ocp
 
 from jaxattn.checkpoints import runs
 from jaxattn.checkpoints.files import check_format_version, quoted, read_json, write_json
-from jaxattn.checkpoints.formats.tensor import FLOATS, StoredTensor
+from jaxattn.checkpoints.formats.tensor import FLOATS, StoredTensor, shard_path, truncated
 from jaxattn.checkpoints.layouts import slots
 from jaxattn.checkpoints.settings import Settings
 from jaxattn.checkpoints.source import Piece, Source, Weight
@@ -36,8 +36,17 @@ _BATCH_BYTES = 128 * 2**20
 def write_description(
     folder: Path, config: GPTConfig, dtype: str, float32_parts: Iterable[str], *, fits_fp16: bool
 ) -> None:
-    values = {"format_version": FORMAT_VERSION, "model": config.to_dict(), "dtype": dtype}
-    write_json(folder / MODEL_FILE, values | {"float32_parts": list(float32_parts), "fits_fp16": fits_fp16})
+    """Call it after `write_weights`, whose files it lists."""
+    files = sorted(path for path in (folder / _WEIGHTS_FOLDER).rglob("*") if path.is_file())
+    values = {
+        "format_version": FORMAT_VERSION,
+        "model": config.to_dict(),
+        "dtype": dtype,
+        "float32_parts": list(float32_parts),
+        "fits_fp16": fits_fp16,
+        "file_sizes": {path.relative_to(folder).as_posix(): path.stat().st_size for path in files},
+    }
+    write_json(folder / MODEL_FILE, values)
 
 
 def write_weights(folder: Path, weights: Iterable[tuple[str, np.ndarray]]) -> None:
@@ -73,6 +82,9 @@ def open_model(folder: Path) -> Source:
     parts = description.take("float32_parts", list, [])
     if unknown := [part for part in parts if part not in part_names(config)]:
         raise CheckpointError(f"{quoted(path)} is damaged: the model has no part {quoted(unknown[0])}.")
+    for name, size in description.take("file_sizes", dict, {}).items():  # a copy may have been cut short
+        if size and (found := shard_path(path, name).stat().st_size) != size:
+            raise truncated(folder / name, f"it has {found:,} bytes, and was written with {quoted(size)}")
     weights = _weights(folder.resolve() / _WEIGHTS_FOLDER, _PARTIAL_SAVE_NAME, config)
     fits_fp16 = description.take("fits_fp16", bool, False)
     return Source(config, weights, (folder,), float32_parts=tuple(parts), fits_fp16=fits_fp16)

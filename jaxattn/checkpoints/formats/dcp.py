@@ -48,10 +48,13 @@ def read_dcp(index: Path) -> Contents:
         groups = _groups(entries, metadata.get("planner_data") or {})
         key, skipped = choose_state_dict(index, groups)
 
-        places: dict[str, dict[Shape, dict[str, Any]]] = collections.defaultdict(dict)
+        places: dict[str, dict[Shape, Record]] = collections.defaultdict(dict)
+        ends: dict[str, int] = collections.defaultdict(int)
         for chunk, place in metadata["storage_data"].items():
+            file, start, length = _place(place)
+            ends[file] = max(ends[file], start + length)
             if isinstance(name := _fields(chunk)["fqn"], str) and _fields(chunk).get("offset") is not None:
-                places[name][_size(_fields(chunk)["offset"])] = _fields(place)
+                places[name][_size(_fields(chunk)["offset"])] = place
 
         @functools.cache
         def shard(name: str) -> tuple[Path, memoryview]:
@@ -59,6 +62,8 @@ def read_dcp(index: Path) -> Contents:
             with reading(path):
                 data = map_file(path)
             refuse_lfs_pointer(path, bytes(data[:64]))
+            if len(data) < ends[name]:
+                raise truncated(path, f"it has {len(data):,} bytes, and the index needs {ends[name]:,}")
             return path, data
 
         tensors = {
@@ -77,6 +82,15 @@ def _size(size: Record | tuple[int, ...]) -> Shape:
     return counts(size.args[0] if isinstance(size, Record) else size)
 
 
+def _place(record: Record) -> tuple[str, int, int]:
+    """Return the file, the offset and the length of a chunk's bytes."""
+    fields = _fields(record)
+    if not isinstance(fields["relative_path"], str):
+        raise ValueError("a chunk names no file")
+    start, length = counts([fields["offset"], fields["length"]])
+    return fields["relative_path"], start, length
+
+
 def _groups(entries: dict[str, Record], paths: dict[str, Any]) -> dict[str, dict[str, str]]:
     """Undo DCP's flattening: for each dict that was saved, its tensors' own and flattened names."""
     groups: dict[str, dict[str, str]] = collections.defaultdict(dict)
@@ -91,7 +105,7 @@ def _groups(entries: dict[str, Record], paths: dict[str, Any]) -> dict[str, dict
 def _tensor(
     name: str,
     entry: dict[str, Any],
-    places: dict[Shape, dict[str, Any]],
+    places: dict[Shape, Record],
     shard: Callable[[str], tuple[Path, memoryview]],
 ) -> StoredTensor:
     properties = entry["properties"].state
@@ -105,15 +119,10 @@ def _tensor(
         corner, size = _size(box["offsets"]), _size(box["sizes"])
         if 0 in size:  # more ranks than rows
             continue
-        place = places[corner]
-        if not isinstance(place["relative_path"], str):
-            raise ValueError(f"a chunk of {quoted(name)} names no file")
-        path, data = shard(place["relative_path"])
-        if place.get("transform_descriptors"):
+        file, start, length = _place(places[corner])
+        path, data = shard(file)
+        if _fields(places[corner]).get("transform_descriptors"):
             raise CheckpointError(f"{quoted(path)} is compressed or encoded. Save it with no DCP extensions.")
-        start, length = counts([place["offset"], place["length"]])
-        if start + length > len(data):
-            raise truncated(path, f"it has {len(data):,} bytes, and the index needs {start + length:,}")
         chunks[corner] = _Chunk(corner, size, path, data[start : start + length])
         file_sizes[path] = len(data)
 

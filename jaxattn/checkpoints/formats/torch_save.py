@@ -109,7 +109,7 @@ def _open_zip(path: Path, data: memoryview) -> tuple[Any, _Storages]:
             raise ValueError(f"the member {quoted(name)} is not where the zip directory says")
         return _Storage(data[start : start + member.file_size], member.CRC)
 
-    if "byteorder" in by_name and member_of("byteorder").data == b"big":
+    if "byteorder" in by_name and bytes(member_of("byteorder").data[:8]) == b"big":
         raise _big_endian(path)
     pickle = member_of("data.pkl")
     pickle.verify()

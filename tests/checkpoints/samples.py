@@ -1,0 +1,81 @@
+"""The sample checkpoints in cases/, and ways to make edited copies of them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import ml_dtypes  # noqa: F401  (gives NumPy, and so safetensors, the name bfloat16)
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from jaxattn.checkpoints.hub import HubUnreachableError
+from jaxattn.checkpoints.opening import open_source
+
+CASES = Path(__file__).parent / "cases"
+LOADABLE = sorted(path.parent.name for path in CASES.glob("*/expected.npz"))
+REFUSED = sorted(path.parent.name for path in CASES.glob("*/expected.txt"))
+HUB_MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+TOLERANCE = 2e-4
+DROP = object()
+
+
+def source_of(case):
+    """`case` is a name in cases/, or the folder of a copy."""
+    return next((CASES / case).glob("model*"))
+
+
+def expected(case):
+    return dict(np.load(CASES / case / "expected.npz"))
+
+
+def logits_of(model, tokens, **options):
+    return np.asarray(_forward(model, np.asarray(tokens), **options))
+
+
+@jax.jit
+def _forward(model, tokens, **options):
+    return model(tokens, **options)
+
+
+def copy_of(case, tmp_path, **changes):
+    """Copy a case, change or DROP keys of its config, and return the copy's source."""
+    folder = shutil.copytree(CASES / case, tmp_path / "copy")
+    if changes:
+        edit_json([*folder.rglob("config.json"), *folder.rglob("params.json")][0], **changes)
+    return source_of(folder)
+
+
+def edit_json(path, **changes):
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in values.items() if value is not DROP}))
+
+
+def read_tensors(source):
+    return safetensors.numpy.load_file(source / "model.safetensors")
+
+
+def write_tensors(source, tensors):
+    kept = {name: np.ascontiguousarray(t) for name, t in tensors.items() if t is not DROP}
+    safetensors.numpy.save_file(kept, source / "model.safetensors")
+
+
+def weights_of(source, config=None, dtype=np.float32):
+    return {name: weight.read(dtype) for name, weight in open_source(source, config).weights.items()}
+
+
+def assert_same_bits(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        a, b = np.asarray(first[name]), np.asarray(second[name])
+        assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes()), name
+
+
+def hub_answers(name):
+    """Fetch a hub model, or skip the test, and return what transformers gives for it."""
+    try:
+        open_source(name)
+    except HubUnreachableError as error:
+        pytest.skip(f"offline: {error}")
+    return dict(np.load(CASES / f"{name.partition('/')[2]}.npz"))

@@ -1,0 +1,207 @@
+"""Converted models: exact where they can be, written whole or not at all, and readable by later releases."""
+
+import errno
+import io
+import json
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+from flax import nnx
+from orbax.checkpoint import v1 as ocp
+
+import jaxattn
+from jaxattn import CheckpointError
+from jaxattn.checkpoints import runs, store
+from jaxattn.checkpoints.opening import open_source
+from jaxattn.cli import convert, main
+from jaxattn.dtypes import choose_dtype
+from jaxattn.model.weights import named_weights
+from jaxattn.tokenizer import Tokenizer
+from tests.checkpoints.samples import (
+    CASES,
+    TOLERANCE,
+    assert_same_bits,
+    copy_of,
+    edit_json,
+    expected,
+    logits_of,
+    read_tensors,
+    source_of,
+    weights_of,
+    write_tensors,
+)
+
+CASE = "llama3_rope_tied"
+
+
+def run_convert(source, destination, *options):
+    convert.main([str(source), str(destination), *options])
+
+
+def files_in(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return jaxattn.load(source_of(CASE), dtype="float32")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_every_bf16_bit_pattern_is_kept(dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_BATCH_BYTES", 20_000)  # several saves and loads, as for a large model
+    source = copy_of(CASE, tmp_path, vocab_size=1093)
+    bits = np.resize(np.arange(2**16, dtype=np.uint16), (1093, 60))
+    write_tensors(source, read_tensors(source) | {"model.embed_tokens.weight": bits.view(ml_dtypes.bfloat16)})
+    run_convert(source, tmp_path / "out", "--dtype", dtype)
+
+    weights = named_weights(jaxattn.load(tmp_path / "out", dtype=dtype))
+    wanted = bits if dtype == "bfloat16" else bits.astype(np.uint32) << 16
+    np.testing.assert_array_equal(np.asarray(weights["token_embedding.weight"]).view(wanted.dtype), wanted)
+    assert_same_bits(weights, weights_of(source, dtype=dtype))
+    assert_same_bits(weights, ocp.load(tmp_path / "out/weights"))
+
+
+def test_the_command_says_what_it_chose_and_carries_the_tokenizer(tmp_path, capsys):
+    source = copy_of(CASE, tmp_path)
+    Tokenizer.for_bytes().save(source)
+    (source / "chat_template.jinja").write_text("{{ messages }}")
+    run_convert(source, tmp_path / "new/out")
+    dtype, reason = choose_dtype("auto")
+    assert f"Dtype: {dtype.name} ({reason})." in capsys.readouterr().out
+    converted = open_source(tmp_path / "new/out")
+    assert converted.config == open_source(source).config
+    assert converted.tokenizer() == Tokenizer.for_bytes()
+    assert (tmp_path / "new/out/chat_template.jinja").read_text() == "{{ messages }}"
+
+
+def test_a_terminal_gets_a_progress_bar(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("sys.stdout", terminal := Terminal())
+    with convert.progress_bar() as progress:
+        progress("Converting", 0.5)
+    assert "Converting" in terminal.getvalue()
+    assert "50%" in terminal.getvalue()
+
+
+def test_save_then_load_gives_the_same_model(model, tmp_path):
+    jaxattn.save(model, tmp_path)
+    loaded = jaxattn.load(tmp_path, dtype="float32")
+    assert loaded.config == model.config
+    assert_same_bits(named_weights(loaded), named_weights(model))
+
+
+def test_a_loaded_model_does_not_depend_on_its_file(tmp_path):
+    source = copy_of("llmc_float32", tmp_path)
+    weights = named_weights(jaxattn.load(source, dtype="float32"))
+    with source.open("r+b") as file:
+        file.write(bytes(source.stat().st_size))
+    assert_same_bits(weights, weights_of(source_of("llmc_float32")))
+
+
+def test_nothing_is_replaced_without_force(model, tmp_path):
+    jaxattn.save(model, tmp_path / "out")
+    before = files_in(tmp_path)
+    with pytest.raises(CheckpointError, match="--force"):
+        run_convert(source_of("llmc_bf16"), tmp_path / "out")
+    assert files_in(tmp_path) == before
+    run_convert(source_of("llmc_bf16"), tmp_path / "out", "--force", "--dtype", "float32")
+    assert open_source(tmp_path / "out").config.vocab_size == 203
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_force_spares_the_source_and_other_folders(model, tmp_path):
+    jaxattn.save(model, tmp_path / "earlier")
+    source = copy_of(CASE, tmp_path / "earlier")
+    (tmp_path / "thesis").mkdir()
+    (tmp_path / "thesis/draft.txt").write_text("years of work")
+    before = files_in(tmp_path)
+    for destination in (source, tmp_path / "earlier", tmp_path / "thesis", tmp_path / "thesis/draft.txt"):
+        with pytest.raises(CheckpointError, match=r"destroy the source|replaces only an earlier output"):
+            run_convert(source, destination, "--force")
+    assert files_in(tmp_path) == before
+
+
+@pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
+def test_a_failed_write_leaves_the_earlier_model(failure, model, tmp_path, monkeypatch):
+    def fail(path):
+        raise failure
+
+    jaxattn.save(model, tmp_path / "out")
+    before = files_in(tmp_path)
+    monkeypatch.setattr(ocp.partial, "finalize", fail)
+    with pytest.raises((CheckpointError, KeyboardInterrupt), match=r"No space|^$"):
+        run_convert(source_of("llmc_bf16"), tmp_path / "out", "--force", "--dtype", "float32")
+    assert files_in(tmp_path) == before
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_names_and_paths_stay_text(tmp_path, capsys):
+    source = copy_of("llama_outside_fp16_range", tmp_path / "[bold]\x1b[2J")
+    write_tensors(source, {f"[/red]\x1b]0;\n.{name}": t for name, t in read_tensors(source).items()})
+    with pytest.raises(SystemExit):
+        main(["convert", str(source), str(tmp_path / "out"), "--dtype", "float16"])
+    out, err = capsys.readouterr()
+    assert "\x1b" not in out + err
+    assert r"[/red]\x1b]0;\n.model.layers.0.mlp.up_proj" in out
+    assert r"[/red]\x1b]0;\n.model.layers.0.mlp.down_proj" in err
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format_version": 2}, "format version 2.*Upgrade"),
+        ({"format_version": "1"}, "format_version"),
+        ({"model": {"widht": 60}}, "widht.*width"),
+        ({"model": {}}, r"token_embedding\.weight.*\[257, 60\].*\[50257, 768\]"),
+        ({"float32_parts": ["blocks.9.mlp"]}, r"blocks\.9\.mlp"),
+    ],
+)
+def test_a_newer_or_edited_description_is_refused(changes, message, model, tmp_path):
+    jaxattn.save(model, tmp_path)
+    edit_json(tmp_path / "jaxattn.json", **changes)
+    with pytest.raises(CheckpointError, match=message):
+        jaxattn.load(tmp_path)
+
+
+def test_cut_off_weights_of_ours_are_refused(model, tmp_path):
+    jaxattn.save(model, tmp_path)
+    largest = max((p for p in tmp_path.rglob("*") if p.is_file()), key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:1000])
+    with pytest.raises(CheckpointError, match=f"{largest.name}' is truncated"):
+        jaxattn.load(tmp_path, dtype="float32")
+
+
+def test_a_run_loads_at_its_last_step_or_at_the_one_named(model, tmp_path):
+    runs.write_run(tmp_path, runs.Run(model.config, {"seed": 3}), Tokenizer.for_bytes())
+    assert runs.read_run(tmp_path) == runs.Run(model.config, {"seed": 3})
+    with pytest.raises(CheckpointError, match="no checkpoint yet"):
+        jaxattn.load(tmp_path)
+
+    earlier = jax.tree.map(jnp.zeros_like, named_weights(model))
+    for step, weights in ((9, earlier), (10, named_weights(nnx.state(model)))):
+        parts = {runs.WEIGHTS: weights, "optimizer": {"count": jnp.ones(1)}}
+        ocp.save_checkpointables(runs.checkpoints_folder(tmp_path) / str(step), parts)
+    (tmp_path / "checkpoints/11.orbax-checkpoint-tmp").mkdir()
+    assert_same_bits(named_weights(jaxattn.load(tmp_path, dtype="float32")), named_weights(model))
+    assert_same_bits(weights_of(tmp_path / "checkpoints/9"), earlier)
+    assert open_source(tmp_path).tokenizer() == Tokenizer.for_bytes()
+
+    edit_json(tmp_path / "run.json", format_version=runs.FORMAT_VERSION + 1)
+    with pytest.raises(CheckpointError, match="Upgrade"):
+        jaxattn.load(tmp_path)
+
+
+def test_a_model_of_format_version_1_still_loads():
+    folder = CASES.with_name("converted_v1")
+    assert json.loads((folder / "jaxattn.json").read_text())["format_version"] == 1
+    answer = expected("qwen3_qk_norm")
+    logits = logits_of(jaxattn.load(folder, dtype="float32"), answer["input_ids"])
+    np.testing.assert_allclose(logits, answer["logits"], rtol=0, atol=TOLERANCE)

@@ -1,0 +1,88 @@
+"""Each kind of tokenizer gives what its tokenizer.json gives in the `tokenizers` library."""
+
+import pydoc_data.topics
+
+import numpy as np
+import pytest
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from jaxattn.errors import InputError
+from jaxattn.tokenizer import Tokenizer
+
+TEXT = "Zoë said:\r\n\t“π ≈ 3.14” 🙂 \0 " + "".join(map(chr, range(256)))
+LONG = "\n".join(pydoc_data.topics.topics.values())[:200_000]
+
+
+def subwords(*, prefix=False):
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    if prefix:  # as Llama 2's does: any cut would add a token
+        backend.normalizer = normalizers.Prepend("▁")
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=400, initial_alphabet=alphabet, special_tokens=["<s>"], show_progress=False
+    )
+    backend.train_from_iterator([LONG[:20_000]], trainer)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    backend.enable_truncation(8)
+    return Tokenizer(backend)
+
+
+@pytest.mark.parametrize(
+    ("make", "kind"),
+    [
+        (Tokenizer.for_bytes, "bytes"),
+        (lambda: Tokenizer.for_characters(TEXT), "characters"),
+        (subwords, "subwords"),
+    ],
+)
+def test_a_saved_tokenizer_is_an_ordinary_one(make, kind, tmp_path):
+    (original := make()).save(tmp_path)
+    loaded, theirs = (
+        Tokenizer.load(tmp_path),
+        tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")),
+    )
+    assert (loaded, loaded.kind, loaded.vocab_size) == (original, kind, theirs.get_vocab_size())
+    ids = loaded.encode(TEXT)
+    assert ids.tolist() == theirs.encode(TEXT, add_special_tokens=False).ids
+    assert loaded.decode(ids) == TEXT
+    assert (loaded.encode("").dtype, loaded.encode("").size) == (np.int32, 0)
+
+
+def test_ids_are_byte_values_and_ranks_in_the_alphabet():
+    assert Tokenizer.for_bytes().encode("Aé").tolist() == [65, 0xC3, 0xA9]
+    assert Tokenizer.for_characters("cab").encode("abca").tolist() == [0, 1, 2, 0]
+
+
+@pytest.mark.parametrize("prefix", [False, True])
+def test_a_long_text_is_cut_only_where_no_token_changes(prefix):
+    tokenizer = subwords(prefix=prefix)
+    assert tokenizer.encode(LONG).tolist() == tokenizer.backend.encode(LONG, add_special_tokens=False).ids
+
+
+def test_special_tokens_come_on_request():
+    tokenizer = subwords()
+    assert tokenizer.encode("the", special_tokens=True).tolist() == [0, *tokenizer.encode("the")]
+
+
+@pytest.mark.parametrize("character", ["b", "🙂"])
+def test_a_character_outside_the_alphabet_is_named(character):
+    with pytest.raises(InputError, match=character):
+        Tokenizer.for_characters("ac").encode(f"a{character}c")
+
+
+def test_half_a_character_and_padding_ids_decode():
+    assert Tokenizer.for_bytes().decode([65, 300, 0xC3]) == "A\ufffd"
+
+
+def test_files_as_people_save_them(tmp_path):
+    path = tmp_path / "tokenizer.json"
+    with pytest.raises(InputError, match=r"has no tokenizer\.json"):
+        Tokenizer.load(tmp_path)
+    for encoding in ("utf-8-sig", "utf-16"):
+        path.write_text(Tokenizer.for_bytes().backend.to_str(pretty=True), encoding, newline="\r\n")
+        assert Tokenizer.load(path).kind == "bytes"
+    path.write_text("{}")
+    with pytest.raises(InputError, match="cannot be read as"):
+        Tokenizer.load(path)
