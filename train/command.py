@@ -1,6 +1,7 @@
 """`jaxattn train`: a preset or a TOML file, then the flags on top of it."""
 
 import dataclasses
+import logging
 import os
 import tomllib
 from pathlib import Path
@@ -30,6 +31,9 @@ def main(argv: list[str]) -> None:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.92")
     from .run import train  # imports JAX, which takes seconds
 
+    # Orbax logs a failed save or load as hundreds of lines of tracebacks, and raises it too.
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     train(config)
 
 

@@ -84,6 +84,7 @@ class TrainConfig:
     save_every: int = 500
     """Steps between checkpoints, beside the one at the end; 0 for that one alone."""
     keep_checkpoints: int = 2
+    """Older ones are removed once a newer one is whole."""
 
     prompt: str = ""
     """The start of the sample that is printed at the end; by default the data's first words."""

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import os
+import re
 import tomllib
 import types
 import typing
@@ -41,10 +42,14 @@ def read_config(source: str) -> TrainConfig:
     advice = "To train on text, pass it with --data."
     if path.is_dir() or path.stat().st_size > _MAX_BYTES:
         raise InputError(f"{source!r} is a folder or is over 1 MiB, so it is no TOML config. {advice}")
+    text = read_text(path)
     try:
-        table = tomllib.loads(read_text(path))
+        table = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        cure = "Mend it there." if path.suffix.lower() == ".toml" else advice
+        # Quoting the line shows what an editor hides, such as a no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text[-80:]
+        cure = f"Mend {line!r:.200}." if path.suffix.lower() == ".toml" else advice
         raise InputError(f"{source!r} is not valid TOML: {error}. {cure}") from error
     try:
         return _section(TrainConfig, table, prefix="")

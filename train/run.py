@@ -20,6 +20,7 @@ from .config import TrainConfig
 from .divergence import DivergedError
 from .job import Job, prepare
 from .loop import Loop
+from .metrics import logged_steps
 from .sample import sample_text
 from .step import TrainState
 
@@ -60,6 +61,8 @@ def _starting_point(job: Job, folder: Path) -> tuple[int, TrainState]:
 def _train_from(job: Job, folder: Path, step: int, state: TrainState) -> TrainState:
     if step:
         say(f"Resuming from step {step}.")
+    elif logged_steps(folder):
+        say("The earlier start left no checkpoint, so the run begins again.")
     say("Compiling the step...")
     started = time.perf_counter()
     loop = Loop(job, folder, step, state)

@@ -55,6 +55,7 @@ def test_toml_as_editors_save_it(tmp_path, encoding, newline):
         ('dtype = "fp16"', "one of auto, float32, bfloat16, float16"),
         ("optimizer = 3", "optimizer is 3; it must be a [section]"),
         ("steps = ", "is not valid TOML"),
+        ("seed = 1\nsteps =\xa03", r"Mend 'steps =\xa03'"),
         ("steps = 0", "steps is 0; it must be at least 1"),
         ("[optimizer]\nlearning_rate = nan", "optimizer.learning_rate is nan"),
         ("validation_fraction = 1", "below 1"),
@@ -63,7 +64,7 @@ def test_toml_as_editors_save_it(tmp_path, encoding, newline):
     ],
 )
 def test_a_bad_file_is_refused_with_the_key(tmp_path, toml, message):
-    (path := tmp_path / "bad.toml").write_text(toml)
+    (path := tmp_path / "bad.toml").write_text(toml, encoding="utf-8")
     with pytest.raises(InputError, match=re.escape(message)):
         parse_arguments([str(path)])
 
