@@ -45,7 +45,7 @@ def parse(
     sinks: Any = None,
     dropout_rate: Any = 0.0,
     dropout_rng: Any = None,
-    backward: str | None = None,
+    backward: str = "auto",
 ) -> Call:
     """Takes what `dot_product_attention` takes."""
     query, key, value = _query_key_value(query, key, value)
@@ -149,9 +149,9 @@ def _dropout_rate(rate: Any) -> float:
     return rate
 
 
-def _backward(backward: str | None) -> str:
+def _backward(backward: str) -> str:
     source = "backward"
-    if backward is None:
+    if backward == "auto":
         source, backward = "JAXATTN_BACKWARD", os.environ.get("JAXATTN_BACKWARD") or "auto"
     if backward not in BACKWARDS:
         raise InputError(f"{source} is {backward!r}; use one of {', '.join(BACKWARDS)}.")

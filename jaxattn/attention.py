@@ -46,7 +46,7 @@ def dot_product_attention(  # type: ignore[misc]
     sinks: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
-    backward: str | None = None,
+    backward: str = "auto",
 ) -> jax.Array | Result:
     """softmax(scale * query . key + bias) . value, in the fastest kernel that takes the call.
 
@@ -72,8 +72,8 @@ def dot_product_attention(  # type: ignore[misc]
         sinks: [heads], logits that join each softmax's denominator.
         dropout_rate: the share of attention weights to drop.
         dropout_rng: the key for dropout. Every family draws the same pattern from it.
-        backward: "auto", or "deterministic" for gradients with the same bits on every run.
-            None takes JAXATTN_BACKWARD, else "auto".
+        backward: "deterministic" for gradients with the same bits on every run. "auto" takes
+            JAXATTN_BACKWARD, else the fastest.
 
     Raises:
         ValueError: an argument is wrong.

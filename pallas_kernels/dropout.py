@@ -24,23 +24,29 @@ def seeds(
     first_query: Index = 0,
     first_key: Index = 0,
 ) -> jax.Array:
-    """uint32 [batch, heads, 4]: two words for `word` of a query, then two for `word` of a key.
+    """uint32 [batch, heads, 4], from which `words` hashes the indices.
 
     The `first_*` values are the global indices at which this call starts, so that a shard draws what
     the whole would. Those of the query and the key may be [batch].
     """
-    words = jax.random.bits(rng, (3, 4), jnp.uint32)
+    salts = jax.random.bits(rng, (3, 4), jnp.uint32)[:, None, None, :]
     row = _unsigned(first_batch) + jnp.arange(batch, dtype=jnp.uint32)[:, None, None]
     head = _unsigned(first_head) + jnp.arange(heads, dtype=jnp.uint32)[None, :, None]
-    mixed = _mix(_mix(_mix(row + words[0]) ^ words[1]) ^ _mix(head + words[2]))
-    query, key = (jnp.broadcast_to(_unsigned(first), (batch,)) for first in (first_query, first_key))
-    zero = jnp.zeros(batch, jnp.uint32)
-    return mixed + jnp.stack([query, zero, key, zero], axis=-1)[:, None, :]
+    of_row = _mix(_mix(row + salts[0]) ^ salts[1])
+    of_head = _mix(of_row ^ _mix(head + salts[2]))
+    query, key = (_unsigned(first).reshape(-1, 1) for first in (first_query, first_key))
+    parts = of_head[..., 0] + query, of_head[..., 1], of_row[..., 2] + key, of_row[..., 3]
+    return jnp.stack(jnp.broadcast_arrays(*parts), axis=-1)
 
 
-def word(index: jax.Array, shift: jax.Array, salt: jax.Array) -> jax.Array:
-    """The hash of a query or key index. It is one to one, so no two rows of a head drop alike."""
-    return _mix(_mix(index.astype(jnp.uint32) + shift) ^ salt)
+def words(seeds: jax.Array, queries: int, keys: int) -> tuple[jax.Array, jax.Array]:
+    """uint32 [batch, heads, queries] and [batch, 1, keys]. No two rows or columns of a head share a word."""
+
+    def hashed(length: int, shift_and_salt: jax.Array) -> jax.Array:
+        index = jnp.arange(length, dtype=jnp.uint32)[None, None, :]
+        return _mix(_mix(index + shift_and_salt[..., :1]) ^ shift_and_salt[..., 1:])
+
+    return hashed(queries, seeds[..., :2]), hashed(keys, seeds[:, :1, 2:])
 
 
 def keeps(query_word: jax.Array, key_word: jax.Array, rate: float) -> jax.Array:

@@ -30,6 +30,15 @@ class Blocks(NamedTuple):
     def needs_mask(self, block: Index) -> Index:
         return (block < self.first_whole) | (block >= self.end_whole)
 
+    def within(self, other: "Blocks") -> "Blocks":
+        """The blocks of two masks that both apply."""
+        return Blocks(
+            maximum(self.first, other.first),
+            maximum(self.first_whole, other.first_whole),
+            minimum(self.end_whole, other.end_whole),
+            minimum(self.end, other.end),
+        )
+
 
 class Band(NamedTuple):
     """Row i sees column j when lowest <= j - i <= highest, i < rows and j < columns."""
@@ -75,6 +84,26 @@ def band(masks: Masks, options: Options, queries: int, keys: int) -> Band:
     )
 
 
+def segment_blocks(row_ids: jax.Array, column_ids: jax.Array, row_block: int, column_block: int) -> Blocks:
+    """int32 [batch, row blocks]: bounds from segment ids in any order. They are tight for sorted ids."""
+
+    def extremes(ids: jax.Array, block: int) -> tuple[jax.Array, jax.Array]:
+        ids = jnp.pad(ids, ((0, 0), (0, -ids.shape[1] % block)), mode="edge").reshape(len(ids), -1, block)
+        return ids.min(-1), ids.max(-1)
+
+    def span(chosen: jax.Array) -> tuple[jax.Array, jax.Array]:
+        index = jnp.arange(chosen.shape[-1], dtype=jnp.int32)
+        return jnp.where(chosen, index, len(index)).min(-1), jnp.where(chosen, index + 1, 0).max(-1)
+
+    row_low, row_high = (x[:, :, None] for x in extremes(row_ids, row_block))
+    low, high = (x[:, None, :] for x in extremes(column_ids, column_block))
+    first, end = span((row_low <= high) & (low <= row_high))
+    whole = (row_low == high) & (low == row_high)
+    first_whole, end_whole = span(whole)
+    unbroken = whole.sum(-1, dtype=jnp.int32) == end_whole - first_whole
+    return Blocks(first, first_whole, jnp.where(unbroken, end_whole, 0), end)
+
+
 def zero_past(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
     """Zeroes [batch, length, heads, dim] past `lengths`: a weight of 0 would not stop a NaN there."""
     if lengths is None:
@@ -109,4 +138,4 @@ def select(condition: Index, a: Index, b: Index) -> Index:
 
 def divide(x: Index, divisor: int) -> Index:
     """Divides what is not negative, without the sign handling that `//` would put into a kernel."""
-    return lax.div(x, np.int32(divisor)) if _is_traced(x) else x // divisor
+    return lax.div(x.astype(jnp.uint32), np.uint32(divisor)).astype(jnp.int32) if _is_traced(x) else x // divisor

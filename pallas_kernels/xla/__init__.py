@@ -1,8 +1,8 @@
 """Blockwise attention in `jax.numpy`: any device and any call, in memory linear in the length."""
 
 from pallas_kernels.contract import Inputs, Masks, Options
-from pallas_kernels.xla.backward import backward
-from pallas_kernels.xla.forward import forward
+from pallas_kernels.xla.backward_pass import backward
+from pallas_kernels.xla.forward_pass import forward
 
 __all__ = ["BACKWARD", "backward", "forward", "refusal"]
 

@@ -80,6 +80,9 @@ class Tiles:
         self.value = self.to_groups(masking.zero_past(inputs.value, masks.key_lengths))
         self.bias = None if inputs.bias is None else self.split_heads(inputs.bias)
         self.band = masking.band(masks, options, queries, keys)
+        self.words = None
+        if masks.dropout_seeds is not None:
+            self.words = [self.split_heads(x) for x in dropout.words(masks.dropout_seeds, queries, keys)]
         block = LARGEST_BLOCK
         while block > SMALLEST_BLOCK and batch * heads * block**2 > TILE_ELEMENTS:
             block //= 2
@@ -129,11 +132,9 @@ class Tiles:
 
     def drop(self, x: jax.Array, rows: Span, columns: Span) -> jax.Array:
         """Zeroes the dropped pairs of a tile. The caller scales the rest up, after rounding."""
-        if self.masks.dropout_seeds is None:
+        if self.words is None:
             return x
-        seeds = jnp.moveaxis(self.split_heads(self.masks.dropout_seeds), -1, 0)[..., None, None]
-        query_word = dropout.word(rows.positions()[:, None], seeds[0], seeds[1])
-        key_word = dropout.word(columns.positions(), seeds[2], seeds[3])
+        query_word, key_word = rows.read(self.words[0])[..., None], columns.read(self.words[1])[..., None, :]
         return jnp.where(dropout.keeps(query_word, key_word, self.options.dropout_rate), x, 0.0)
 
     def _visible(self, rows: Span, columns: Span) -> jax.Array:

@@ -1,0 +1,1 @@
+"""Checks and times jaxattn beside its peers. Run `python -m benchmarks`."""

@@ -1,0 +1,330 @@
+"""The backward pass, in one sweep of five products a step.
+
+A tile is 128 keys of one key/value head; a step is 64 queries of one head of its group. Scores are held
+transposed, keys by queries, so that P and dS feed the next products from registers.
+
+    loader       K and V, then Q, dO, lse and delta step by step, through rings
+    2 owners     of 64 keys each: S = K Q', dP = V dO', dV += P dO, dK += dS Q, and dS into a ring
+    dQ = dS' K   from that ring, added to a float32 array in global memory in an order that varies
+
+At dim 64 a warpgroup of its own, the summer, forms dQ. At dim 128 no registers are left for one, so each
+owner forms half of dQ, a step late. Either way the owners need not keep in step, and one's exponentials
+overlap the other's products.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels import dropout, masking, softmax
+from pallas_kernels.contract import Inputs, Masks, Options
+from pallas_kernels.hopper import fragments, operands, pipeline, schedule
+from pallas_kernels.hopper.fragments import LOG2E, ROWS, along_rows, load_per_column
+from pallas_kernels.hopper.operands import Packed
+from pallas_kernels.hopper.pipeline import Ring, Turns, swizzled
+from pallas_kernels.hopper.schedule import Schedule, Tile
+from pallas_kernels.hopper.tiles import BackwardTiles, backward_tiles
+from pallas_kernels.masking import Index
+from pallas_kernels.mosaic import Ref, output
+
+OWNERS = 2
+KEYS, QUERIES = OWNERS * ROWS, ROWS
+SQUARE = plgpu.ACC((ROWS, ROWS), jnp.float32)
+
+
+class Global(NamedTuple):
+    query: Ref
+    key: Ref
+    value: Ref
+    d_out: Ref
+    per_query: Packed  # lse in log2 units, delta and the labels
+    per_key: Packed
+    schedule: Schedule
+    d_query: Ref
+
+
+class Shared(NamedTuple):
+    key: Ring
+    value: Ring
+    queries: Ring  # Q, dO and the numbers per query
+    d_scores: Ring
+    d_query: Ref
+    d_key_value: Ref
+    turns: Turns
+
+
+class Step(NamedTuple):
+    turn: Index  # counted from the kernel's start
+    head: Index
+    block: Index
+
+    @property
+    def rows(self) -> Index:
+        return pl.ds(self.block * QUERIES, QUERIES)
+
+
+def backward(
+    inputs: Inputs,
+    masks: Masks,
+    options: Options,
+    out: jax.Array,
+    lse: jax.Array,
+    d_out: jax.Array,
+    d_lse: jax.Array,
+    tiles: BackwardTiles | None = None,
+) -> Inputs:
+    batch, queries, heads, dim = inputs.query.shape
+    _, keys, kv_heads, _ = inputs.key.shape
+    dtype, tiles, group = inputs.query.dtype, tiles or backward_tiles(dim), heads // kv_heads
+    together = max(tiles.l2_mib * 2**20 // (group * queries * dim * (2 * dtype.itemsize + 4)), 1)
+    lse, delta = softmax.backward_rows(out, lse, d_out, d_lse)
+    query_labels, key_labels = operands.labels(masks, queries, keys)
+    # An lse of +inf gives the queries past the end a weight of 0 without a mask.
+    per_query = {"lse": operands.pad(lse * LOG2E, 2, QUERIES, jnp.inf), "delta": delta, **query_labels}
+    query = operands.for_tma(inputs.query, masks.query_lengths)
+    arrays = Global(
+        query,
+        operands.for_tma(inputs.key, masks.key_lengths),
+        operands.for_tma(inputs.value, masks.key_lengths),
+        operands.for_tma(d_out, masks.query_lengths),
+        Packed.of(per_query, QUERIES),
+        Packed.of(key_labels, KEYS),
+        schedule.plan(
+            masks,
+            options,
+            (batch, kv_heads, queries, keys),
+            (KEYS, QUERIES),
+            together=together,
+            keys_as_rows=True,
+            steps_a_block=group,
+        ),
+        jax.new_ref(jnp.zeros_like(query, jnp.float32)),
+    )
+
+    def attention_backward(refs: Global, d_key: Ref, d_value: Ref, shared: Shared) -> None:
+        _Kernel(refs, d_key, d_value, shared, options, tiles, lax.axis_index("warpgroup")).run()
+
+    d_key, d_value = pipeline.launch(
+        attention_backward,
+        (output(arrays.key.shape, dtype, like=inputs.key),) * 2,
+        _shared_memory(tiles, dim, dtype, len(per_query)),
+        programs=len(arrays.schedule.table),
+        warpgroups=OWNERS + _summers(dim) + 1,
+    )(arrays)
+    d_query = (jax.freeze(arrays.d_query)[:, :queries] * options.scale).astype(dtype)
+    return Inputs(d_query, d_key[:, :keys], d_value[:, :keys])
+
+
+def _summers(dim: int) -> int:
+    return int(dim == ROWS)
+
+
+def _shared_memory(tiles: BackwardTiles, dim: int, dtype: DTypeLike, numbers: int) -> Shared:
+    keys = swizzled((tiles.key_stages, KEYS, dim), dtype)
+    queries = swizzled((tiles.stages, QUERIES, dim), dtype)
+    per_query = plgpu.SMEM((tiles.stages, numbers, QUERIES), jnp.uint32)
+    return Shared(
+        key=Ring.of(keys, readers=OWNERS + _summers(dim)),
+        value=Ring.of(keys, readers=OWNERS),
+        queries=Ring.of(queries, queries, per_query, readers=OWNERS),
+        d_scores=Ring.of(swizzled((2, KEYS, QUERIES), dtype), writers=OWNERS, readers=_summers(dim) or OWNERS),
+        d_query=swizzled((dim // ROWS, QUERIES, ROWS), jnp.float32),
+        d_key_value=swizzled((OWNERS, ROWS, dim), dtype),
+        turns=Turns.of(OWNERS),
+    )
+
+
+@dataclasses.dataclass
+class _Kernel:
+    refs: Global
+    d_key: Ref
+    d_value: Ref
+    shared: Shared
+    options: Options
+    tiles: BackwardTiles
+    warpgroup: Index
+
+    @property
+    def summers(self) -> int:
+        return _summers(self.d_key.shape[3])
+
+    @property
+    def group(self) -> int:
+        return self.refs.query.shape[2] // self.d_key.shape[2]
+
+    def run(self) -> None:
+        for_each_tile = self.refs.schedule.for_each_tile
+
+        @pl.when(self.warpgroup == OWNERS + self.summers)
+        def _() -> None:
+            plgpu.set_max_registers(24, action="decrease")
+            for_each_tile(self.load)
+
+        if self.summers:
+
+            @pl.when(self.warpgroup == OWNERS)
+            def _() -> None:
+                plgpu.set_max_registers(88, action="decrease")
+                for_each_tile(self.sum_queries)
+                plgpu.wait_smem_to_gmem(0)
+
+        @pl.when(self.warpgroup < OWNERS)
+        def _() -> None:
+            plgpu.set_max_registers(200 if self.summers else 240, action="increase")
+            if self.tiles.take_turns:
+                self.shared.turns.open(self.warpgroup)
+            for_each_tile(lambda tile, done: _Owner(self, tile, done).run())
+            plgpu.wait_smem_to_gmem(0)
+
+    def step(self, tile: Tile, done: Index, index: Index) -> Step:
+        """A group's heads share each block. Tiles start at the last one, so they meet the same Q in L2."""
+        blocks_done = masking.divide(index, self.group)
+        head = (tile.head - blocks_done) * self.group + index
+        if not self.tiles.descending:
+            return Step(done + index, head, tile.last_block - tile.block_count + 1 + blocks_done)
+        return Step(done + index, head, tile.last_block - blocks_done)
+
+    def load(self, tile: Tile, done: Index) -> Index:
+        refs, shared, steps = self.refs, self.shared, tile.block_count * self.group
+        key, value = (x.at[tile.batch, pl.ds(tile.first_row, KEYS), tile.head] for x in (refs.key, refs.value))
+        plgpu.async_prefetch(key)
+        plgpu.async_prefetch(value)
+
+        @pl.loop(np.int32(0), steps)
+        def _(index: Index) -> None:
+            step = self.step(tile, done, index)
+            query, d_out = (x.at[tile.batch, step.rows, step.head] for x in (refs.query, refs.d_out))
+            shared.queries.load(step.turn, query, d_out, refs.per_query.block(tile.batch, step.head, step.rows))
+
+            @pl.when(index == 0)  # after the first queries, whose buffer comes free sooner
+            def _() -> None:
+                shared.value.load(tile.number, value)
+                shared.key.load(tile.number, key)
+
+        return done + steps
+
+    def sum_queries(self, tile: Tile, done: Index) -> Index:
+        steps = tile.block_count * self.group
+        self.shared.key.wait(tile.number)
+        pl.loop(np.int32(0), steps)(lambda index: self.add_to_d_query(tile, self.step(tile, done, index), 0))
+        self.shared.key.free(tile.number)
+        return done + steps
+
+    def add_to_d_query(self, tile: Tile, step: Step, part: Index, meanwhile: Callable[[], None] | None = None) -> None:
+        """Adds 64 columns of a step's dS' K. `meanwhile` starts two more products, which run on."""
+        shared, columns = self.shared, pl.ds(pl.multiple_of(part * ROWS, ROWS), ROWS) if not self.summers else slice(None)
+
+        def multiply(dq_acc: Ref) -> jax.Array:
+            plgpu.wgmma(dq_acc, d_scores.T, shared.key.at(tile.number)[0].at[:, columns])
+            if meanwhile is not None:
+                meanwhile()
+            return plgpu.wgmma_accumulator_load(dq_acc, wait_n=0 if meanwhile is None else 2)
+
+        [d_scores] = shared.d_scores.wait(step.turn)
+        dq = pl.run_scoped(multiply, SQUARE)
+        shared.d_scores.free(step.turn)
+        target = self.refs.d_query.at[tile.batch, step.rows, step.head, columns]
+        pipeline.store(dq, shared.d_query.at[part], target, add=True)
+
+
+class _Owner:
+    """One warpgroup's work on its 64 keys of a tile. `done` counts the steps of earlier tiles."""
+
+    def __init__(self, kernel: _Kernel, tile: Tile, done: Index) -> None:
+        self.kernel, self.shared, self.tile, self.done = kernel, kernel.shared, tile, done
+        self.step = functools.partial(kernel.step, tile, done)
+        self.steps = tile.block_count * kernel.group
+        self.mine = pl.ds(pl.multiple_of(kernel.warpgroup * ROWS, ROWS), ROWS)
+        self.first_key = tile.first_row + kernel.warpgroup * ROWS
+        self.blocks = tile.blocks_of(self.first_key, ROWS, QUERIES)
+        self.labels = kernel.refs.per_key.load_rows(tile.batch, 0, self.first_key)
+        key_value = [ring.wait(tile.number)[0].at[self.mine] for ring in (self.shared.key, self.shared.value)]
+        # With a summer there are registers to spare, and the products then read less shared memory.
+        self.in_registers = [plgpu.load(x, layout=fragments.TILE) for x in key_value if kernel.summers]
+
+    def run(self) -> Index:
+        kernel, tile, options = self.kernel, self.tile, self.kernel.options
+        dk, dv = pl.run_scoped(self.sweep, *[plgpu.ACC((ROWS, kernel.d_key.shape[3]), jnp.float32)] * 2)
+        self.shared.key.free(tile.number)
+        dv = dv * (1 / (1 - options.dropout_rate))
+        for gradient, target in ((dv, kernel.d_value), (dk * options.scale, kernel.d_key)):
+            rows = target.at[tile.batch, pl.ds(self.first_key, ROWS), tile.head]
+            pipeline.store(gradient, self.shared.d_key_value.at[kernel.warpgroup], rows)
+        return self.done + self.steps
+
+    def sweep(self, dk_acc: Ref, dv_acc: Ref) -> tuple[jax.Array, jax.Array]:
+        kernel, one_step = self.kernel, functools.partial(self.one_step, dk_acc, dv_acc)
+        if kernel.summers:
+            pl.loop(np.int32(0), self.steps)(lambda index: one_step(self.step(index), None))
+            self.shared.value.free(self.tile.number)
+        else:
+            one_step(self.step(0), None)
+            pl.loop(np.int32(1), self.steps)(lambda index: one_step(self.step(index), self.step(index - 1)))
+            self.shared.value.free(self.tile.number)
+            kernel.add_to_d_query(self.tile, self.step(self.steps - 1), kernel.warpgroup)
+        return dk_acc[...], dv_acc[...]
+
+    def one_step(self, dk_acc: Ref, dv_acc: Ref, step: Step, owes_d_query: Step | None) -> None:
+        shared = self.shared
+        query, d_out, numbers = shared.queries.wait(step.turn)
+        if self.kernel.tiles.take_turns:
+            shared.turns.wait(self.kernel.warpgroup)
+        p, ds = pl.run_scoped(functools.partial(self.scores, step, query, d_out, numbers), SQUARE, SQUARE)
+
+        def accumulate() -> None:
+            plgpu.wgmma(dv_acc, p, d_out)
+            plgpu.wgmma(dk_acc, ds, query)
+            shared.d_scores.claim(step.turn)[0][self.mine] = ds
+            plgpu.commit_smem()  # which also fences this step's loads of K, V and the numbers
+            shared.d_scores.publish(step.turn)
+
+        if owes_d_query is None:
+            accumulate()
+        else:
+            self.kernel.add_to_d_query(self.tile, owes_d_query, self.kernel.warpgroup, accumulate)
+        plgpu.wgmma_wait(0)
+        shared.queries.free(step.turn)
+
+    def scores(
+        self, step: Step, query: Ref, d_out: Ref, packed: Ref, s_acc: Ref, dp_acc: Ref
+    ) -> tuple[jax.Array, jax.Array]:
+        """P, less what dropout takes, and dS."""
+        options, numbers = self.kernel.options, self.kernel.refs.per_query.named(packed)
+        rings = self.shared.key, self.shared.value
+        key, value = self.in_registers or [ring.at(self.tile.number)[0].at[self.mine] for ring in rings]
+        plgpu.wgmma(s_acc, key, query.T)
+        plgpu.wgmma(dp_acc, value, d_out.T)
+        if self.kernel.tiles.take_turns:
+            self.shared.turns.pass_on(self.kernel.warpgroup)
+        s = plgpu.wgmma_accumulator_load(s_acc, wait_n=1)
+
+        def per_query(name: str) -> jax.Array:
+            return lax.bitcast_convert_type(load_per_column(numbers[name]), jnp.float32)
+
+        def pair(name: str) -> tuple[jax.Array, jax.Array]:
+            return load_per_column(numbers[name]), along_rows(self.labels[name], QUERIES)
+
+        def weights() -> jax.Array:
+            return jnp.exp2(s * (options.scale * LOG2E) - per_query("lse"))
+
+        def masked_weights() -> jax.Array:
+            corner, windowed = (self.first_key, step.block * QUERIES), options.left is not None
+            p = fragments.hide(weights(), self.tile.band, corner, 0.0, before=True, after=windowed)
+            return jnp.where(lax.eq(*pair("segment")), p, 0.0) if "segment" in numbers else p
+
+        # With the exponentials inside the branch, ptxas cannot move the wait for dP ahead of them.
+        p = lax.cond(self.blocks.needs_mask(step.block), masked_weights, weights)
+        kept_p, dp = p, dp_acc[...]
+        if "dropout" in numbers:
+            kept = dropout.keeps(*pair("dropout"), options.dropout_rate)
+            kept_p, dp = jnp.where(kept, p, 0.0), jnp.where(kept, dp * (1 / (1 - options.dropout_rate)), 0.0)
+        return kept_p.astype(query.dtype), (p * (dp - per_query("delta"))).astype(query.dtype)

@@ -1,0 +1,58 @@
+"""Element-wise work on a warpgroup's [64, n] tile of registers."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.masking import MAX_POSITION, Band, Index
+from pallas_kernels.mosaic import Ref
+
+ROWS = 64  # of one wgmma
+STRIP = 8  # columns of which every thread holds a part
+LOG2E = math.log2(math.e)
+TILE = plgpu.Layout.WGMMA
+
+
+def along_rows(x: jax.Array, columns: int) -> jax.Array:
+    return lax.broadcast_in_dim(x, (ROWS, columns), [0])
+
+
+def load_per_row(ref: Ref) -> jax.Array:
+    """[64] from global memory, for `along_rows`."""
+    return plgpu.load(ref, layout=TILE.reduce(1), optimized=False)
+
+
+def load_per_column(ref: Ref) -> jax.Array:
+    """[n] from shared memory, repeated for each row."""
+    return lax.broadcast_in_dim(plgpu.load(ref, layout=TILE.reduce(0)), (ROWS, ref.shape[0]), [1])
+
+
+def strips(tile: jax.Array) -> list[jax.Array]:
+    return [tile[:, first : first + STRIP] for first in range(0, tile.shape[1], STRIP)]
+
+
+def hide(
+    tile: jax.Array, band: Band, corner: tuple[Index, Index], fill: float, *, before: bool, after: bool
+) -> jax.Array:
+    """Fills what lies outside the band, in a tile that starts at `corner`.
+
+    `before` and `after` say at which ends a row can have hidden columns that matter. One must be set.
+    """
+    row, column = (
+        corner[axis] + plgpu.broadcasted_iota(jnp.int32, (ROWS, STRIP), axis, layout=TILE) for axis in (0, 1)
+    )
+    present = row < band.rows
+    start = jnp.where(present, row + band.lowest, MAX_POSITION) - column
+    stop = jnp.where(present, jnp.minimum(row + (band.highest + 1), band.columns), 0) - column
+    # Strip by strip, each test is against a constant. Indices for the whole tile would spill registers.
+    hidden = []
+    for first, strip in zip(range(0, tile.shape[1], STRIP), strips(tile), strict=True):
+        if before:
+            strip = jnp.where(start <= first, strip, jnp.float32(fill))
+        if after:
+            strip = jnp.where(stop > first, strip, jnp.float32(fill))
+        hidden.append(strip)
+    return jnp.concatenate(hidden, axis=1)

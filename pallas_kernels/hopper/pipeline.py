@@ -1,0 +1,119 @@
+"""Shared memory, and how warpgroups hand each other tiles and turns."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.masking import Index
+from pallas_kernels.mosaic import Ref
+
+
+def launch(body: Callable[..., None], out_type: Any, shared: Any, programs: int, warpgroups: int) -> Any:
+    """A persistent kernel whose `body` takes the operands, the outputs and `shared`."""
+    return plgpu.kernel(
+        body,
+        out_type=out_type,
+        scratch_types=[shared],
+        grid=(programs,),
+        grid_names=("program",),
+        num_threads=warpgroups,
+        thread_name="warpgroup",
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            unsafe_no_auto_barriers=True,  # every hand-over has its own barrier
+            reduction_scratch_bytes=0,
+        ),
+    )
+
+
+def swizzled(shape: Sequence[int], dtype: DTypeLike) -> Ref:
+    """Shared memory in the layout that wgmma and TMA both read without bank conflicts."""
+    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
+
+
+class Ring(NamedTuple):
+    """Buffers that writers fill and readers free in turn. `turn` counts from the kernel's start."""
+
+    buffers: Sequence[Ref]  # each leads with the stage axis
+    filled: Ref
+    freed: Ref
+
+    @classmethod
+    def of(cls, *buffers: Ref, readers: int, writers: int | None = None) -> "Ring":
+        """The scratch types. Without `writers`, one TMA copy fills each buffer."""
+        stages = buffers[0].shape[0]
+        return cls(
+            buffers,
+            filled=plgpu.Barrier(num_arrivals=writers or len(buffers), num_barriers=stages),
+            freed=plgpu.Barrier(num_arrivals=readers, num_barriers=stages),
+        )
+
+    def load(self, turn: Index, *sources: Ref) -> None:
+        for source, buffer in zip(sources, self.claim(turn), strict=True):
+            plgpu.copy_gmem_to_smem(source, buffer, self.filled.at[self._stage(turn)])
+
+    def claim(self, turn: Index) -> list[Ref]:
+        """Waits until the readers are done with this turn's stage."""
+        pl.when(turn >= self._stages)(lambda: plgpu.barrier_wait(self.freed.at[self._stage(turn)]))
+        return self.at(turn)
+
+    def publish(self, turn: Index) -> None:
+        plgpu.barrier_arrive(self.filled.at[self._stage(turn)])
+
+    def wait(self, turn: Index) -> list[Ref]:
+        plgpu.barrier_wait(self.filled.at[self._stage(turn)])
+        return self.at(turn)
+
+    def at(self, turn: Index) -> list[Ref]:
+        # An opaque address, or the compiler would hoist wgmma's descriptors out of loops and spill them.
+        stage = lax.optimization_barrier(self._stage(turn))
+        return [buffer.at[stage] for buffer in self.buffers]
+
+    def free(self, turn: Index, *, after_loads: bool = False) -> None:
+        """`after_loads`: ordinary loads read the buffers, and no fence yet orders them before TMA's writes."""
+        if after_loads:
+            plgpu.commit_smem()
+        plgpu.barrier_arrive(self.freed.at[self._stage(turn)])
+
+    @property
+    def _stages(self) -> int:
+        return self.buffers[0].shape[0]
+
+    def _stage(self, turn: Index) -> Index:
+        return lax.rem(turn.astype(jnp.uint32), np.uint32(self._stages)).astype(jnp.int32)
+
+
+class Turns(NamedTuple):
+    """Lets warpgroups start their products in rotation, so one's exponentials overlap another's products."""
+
+    barriers: Ref
+
+    @classmethod
+    def of(cls, warpgroups: int) -> "Turns":
+        return cls(plgpu.Barrier(num_barriers=warpgroups))
+
+    def open(self, warpgroup: Index) -> None:
+        pl.when(warpgroup == 0)(lambda: plgpu.barrier_arrive(self.barriers.at[0]))
+
+    def wait(self, warpgroup: Index) -> None:
+        plgpu.barrier_wait(self.barriers.at[warpgroup])
+
+    def pass_on(self, warpgroup: Index) -> None:
+        plgpu.barrier_arrive(self.barriers.at[lax.rem(warpgroup + 1, np.int32(self.barriers.shape[0]))])
+
+
+def store(tile: jax.Array, staging: Ref, target: Ref, *, add: bool = False) -> None:
+    """Sends a tile to global memory through a buffer of this warpgroup's own."""
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    staging[...] = tile.astype(staging.dtype)
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(staging, target, reduction_op="add" if add else None)

@@ -1,0 +1,141 @@
+"""Runs the real Mosaic GPU kernels on the CPU. This is the only module that uses JAX's private API.
+
+It adds what Mosaic's interpreter lacks: wgmma from registers, stores to an accumulator, prefetches and
+TMA's reduce-add. Races around wgmma and the reduce-add go unseen; only a GPU settles those.
+"""
+
+import contextlib
+import threading
+import types
+from unittest import mock
+
+import jax
+from jax._src import callback, effects
+from jax._src.pallas.mosaic_gpu import core, primitives
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks as callbacks
+from jax._src.pallas.mosaic_gpu.interpret import jaxpr_interpret, shared_memory
+from jax._src.state import AbstractRef
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Literal
+
+from pallas_kernels.contract import Hardware
+
+# Few multiprocessors, so that even small cases give each program several tiles.
+HARDWARE = Hardware("cpu", "interpreted H100", (9, 0), multiprocessors=2, shared_memory=232448)
+
+Interpreter = jaxpr_interpret.JaxprInterpreter
+
+
+@contextlib.contextmanager
+def interpreted_hopper(*, detect_races=True):
+    """Makes jaxattn take the CPU for an H100, and fails if a kernel raced."""
+    params = plgpu.InterpretGPUParams(detect_races=detect_races)
+    races = []
+    clear = callbacks._clear_shared_memory
+
+    def note_races_and_clear(*args, **kwargs):  # runs as each kernel ends
+        races.append(detect_races and callbacks.get_races().races_found)
+        return clear(*args, **kwargs)
+
+    with (
+        mock.patch("jaxattn.hardware.hardware_of", lambda device: HARDWARE),
+        mock.patch("jaxattn.hardware._find", lambda platform, kind: HARDWARE),
+        mock.patch.object(callbacks, "_clear_shared_memory", note_races_and_clear),
+        plgpu.force_gpu_interpret_mode(params),
+    ):
+        yield
+        jax.effects_barrier()
+    assert not any(races), "the interpreter found a race; the captured output says where"
+
+
+def _place(interpreter, token):
+    return {"token": token, "mesh_location": interpreter.mesh_location, "thread": interpreter.thread}
+
+
+def _wgmma_from_registers(interpreter, eqn, token, values):
+    token, request = callbacks.call_make_allocation_request_array(
+        token=token,
+        compute_unit=interpreter.thread,
+        memory_space_id=shared_memory.get_memory_space_idx(core.MemorySpace.REGS),
+        initial_ref_count=1,
+    )
+    token, key = callbacks.call_allocate_buffer(
+        **_place(interpreter, token), allocation_request_as_array=request, value=values[1], source_info=None
+    )
+    token, _ = interpreter._interpret_wgmma_ref_p(eqn, token, lambda: [values[0], key, *values[2:]])
+    place = _place(interpreter, token)
+    return callbacks.call_deallocate_buffer(**place, allocation_key_as_array=key, source_info=None), []
+
+
+def _store_accumulator(interpreter, eqn, token, values):
+    def store(*, token, mesh_location, thread, key, value):  # registers are private, so nothing can race
+        memory, key = callbacks._get_shared_memory(), callbacks.HostAllocationKey.from_array(key)
+        memory.store_buffer_content(key, memory.access(key, ()), value, thread)
+        return token
+
+    place = _place(interpreter, token)
+    token = callback.io_callback(store, callbacks.TOKEN_SHAPE_DTYPE, **place, key=values[0], value=values[1])
+    return token, [values[1]] * len(eqn.outvars)
+
+
+def _rule(eqn):
+    if eqn.primitive is primitives.wgmma_ref_p and not isinstance(eqn.invars[1].aval, AbstractRef):
+        return _wgmma_from_registers
+    if eqn.primitive is primitives.wgmma_accumulator_store_p:
+        return _store_accumulator
+    if eqn.primitive is primitives.async_prefetch_p:
+        return lambda interpreter, eqn, token, values: (token, [])
+    return None
+
+
+def _interpret(self, jaxpr, token, *args, stock=Interpreter.interpret):
+    if not any(map(_rule, jaxpr.eqns)):
+        return stock(self, jaxpr, token, *args)
+    env = jaxpr_interpret.interpret_utils.JaxprEnv(
+        vars=[*jaxpr.constvars, *jaxpr.invars], values=args, sentinel_for_floating_point_values=None
+    )
+    for eqn in jaxpr.eqns:
+        if rule := _rule(eqn):
+            token, results = rule(self, eqn, token, env.read_many(eqn.invars))
+        else:
+            inputs = [var for var in eqn.invars if not isinstance(var, Literal)]
+            alone = types.SimpleNamespace(constvars=[], invars=inputs, eqns=[eqn], outvars=eqn.outvars)
+            token, results = stock(self, alone, token, *env.read_many(inputs))
+        env.write_many(eqn.outvars, results)
+    return token, env.read_many(jaxpr.outvars)
+
+
+def _copy_to_global(*, reduction_op, stock=callbacks.copy_smem_to_gmem, lock=threading.Lock(), **copy):  # noqa: B008
+    if reduction_op != "add":
+        return stock(reduction_op=reduction_op, **copy)
+    memory, thread = callbacks._get_shared_memory(), copy["thread"]
+
+    def locate(side):
+        key = callbacks.HostAllocationKey.from_array(copy[f"{side}_allocation_key_as_array"])
+        transforms = getattr(callbacks, "_remove_noop_transforms", lambda x: x)(copy[f"{side}_transforms"])
+        return key, memory.access(key, jax.tree.map(int, transforms))
+
+    key, access = locate("dst")
+    addend = memory.get_buffer_content(*locate("src"), thread)[0]
+    inside = callbacks._clip_store_to_shape(access, addend, tuple(memory.buffer_shape_and_dtype(key).shape))
+    if inside is not None:
+        access, addend = inside
+        with lock:
+            total = memory.get_buffer_content(key, access, thread)[0] + addend
+            memory.store_buffer_content(key, access, total, thread)
+    return copy["token"]
+
+
+def _deallocate_barrier(barrier, stock=shared_memory.Barrier.deallocate):
+    try:
+        stock(barrier)
+    except ValueError as error:  # jax 0.11 wants a last phase awaited, which the hardware does not need
+        if "had only" not in str(error):
+            raise
+
+
+Interpreter.interpret = _interpret
+callbacks.copy_smem_to_gmem = _copy_to_global
+shared_memory.Barrier.deallocate = _deallocate_barrier
+for _allowed in (effects.remat_allowed_effects, effects.custom_derivatives_allowed_effects):
+    _allowed.add_type(callback.OrderedIOEffect)

@@ -1,0 +1,189 @@
+"""The numerical contract, which every family passes. Without a GPU, hopper runs in the interpreter."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxattn import dispatch
+from jaxattn.hardware import current_hardware
+from pallas_kernels import softmax
+from pallas_kernels.contract import Inputs, Masks, Options
+from tests.kernels import reference
+from tests.kernels.conftest import ON_GPU
+from tests.kernels.reference import check, draw, operands
+
+BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+slow_without_gpu = [] if ON_GPU else [pytest.mark.slow]
+every_family = pytest.mark.parametrize(
+    "family", ["xla", pytest.param("hopper", marks=slow_without_gpu)], indirect=True
+)
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+def documents(*lengths, ids=None):
+    return np.repeat(ints(*(ids or range(len(lengths)))), lengths)[None]
+
+
+CAUSAL = {"is_causal": True}
+DROPOUT = {"dropout_rate": 0.25, "dropout_rng": np.array([7, 11], np.uint32)}
+# (batch, queries, keys, heads, kv heads, dim, dtype), options
+CASES = {
+    "causal": ((1, 384, 384, 2, 2, 64, BF16), CAUSAL),
+    "causal-grouped-128": ((1, 200, 200, 2, 1, 128, F16), CAUSAL),
+    "unmasked": ((2, 128, 256, 1, 1, 64, F16), {}),
+    "unmasked-128": ((1, 136, 300, 1, 1, 128, BF16), {"scale": 0.2}),
+    "length-1": ((2, 1, 1, 2, 1, 64, BF16), CAUSAL),
+    "length-127": ((1, 127, 127, 1, 1, 128, BF16), {}),
+    "length-129": ((1, 129, 129, 2, 2, 64, F16), CAUSAL),
+    "six-heads-on-two": ((1, 70, 70, 6, 2, 64, BF16), CAUSAL),
+    "more-queries-than-keys": ((1, 600, 77, 1, 1, 64, BF16), CAUSAL),
+    "more-keys-than-queries": ((1, 77, 600, 1, 1, 128, BF16), CAUSAL),
+    "one-query-at-the-end": ((1, 1, 300, 2, 1, 64, BF16), CAUSAL | {"query_offset": 299}),
+    "offset-for-each-row": ((3, 150, 300, 1, 1, 64, BF16), CAUSAL | {"query_offset": ints(150, -140, 2**31 - 1)}),
+    "offset-128": ((1, 200, 330, 1, 1, 128, F16), CAUSAL | {"query_offset": np.array(-70, np.int32)}),
+    "causal-window": ((1, 640, 640, 1, 1, 64, BF16), CAUSAL | {"local_window_size": (260, 5)}),
+    "two-sided-window": ((1, 300, 530, 1, 1, 128, BF16), {"local_window_size": (3, 200), "query_offset": 40}),
+    "lengths": (
+        (3, 150, 200, 1, 1, 64, F16),
+        {"query_seq_lengths": ints(150, 65, 9), "key_value_seq_lengths": ints(129, 200, 0)},
+    ),
+    "documents": ((1, 700, 700, 1, 1, 64, BF16), CAUSAL | {"segment_ids": documents(30, 400, 1, 269)}),
+    "segments-in-any-order": (
+        (1, 280, 600, 1, 1, 128, BF16),
+        {"segment_ids": (documents(128, 100, 52, ids=(5, -1, 9)), documents(128, 200, 272, ids=(5, -1, 5)))},
+    ),
+    "dropout": ((2, 140, 260, 2, 1, 64, BF16), CAUSAL | DROPOUT | {"query_offset": ints(120, 3)}),
+    "dropout-documents-128": ((1, 150, 150, 2, 1, 128, F16), DROPOUT | {"segment_ids": documents(100, 50)}),
+}
+QUICK = ("causal", "causal-grouped-128")
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        pytest.param(family, name, marks=slow_without_gpu if family == "hopper" and name not in QUICK else [])
+        for family, name in itertools.product(("xla", "hopper"), CASES)
+    ],
+    indirect=["family"],
+)
+def test_matches_the_reference(family, name):
+    shape, options = CASES[name]
+    check(family, **operands(*shape), **options)
+
+
+@every_family
+def test_sinks_join_the_denominator(family):
+    check(family, **operands(1, 140, 140, 2, 1, 128, BF16), sinks=draw((2,), F32, 5), **CAUSAL, query_offset=-3)
+
+
+@every_family
+def test_nothing_past_a_length_reaches_a_result(family):
+    lengths = {"query_seq_lengths": ints(2, 3, 0), "key_value_seq_lengths": ints(1, 3, 2)}
+    clean = operands(3, 3, 3, 1, 1, 64, F16) | lengths
+    cotangents = reference.cotangents_for(clean["query"])
+
+    def poison(x, name):
+        past = np.arange(3) >= lengths[name][:, None]
+        return jnp.where(past.reshape(3, 3, *[1] * (x.ndim - 2)), jnp.nan, x)
+
+    dirty = {name: poison(clean[name], "key_value_seq_lengths") for name in ("key", "value")}
+    dirty["query"] = poison(clean["query"], "query_seq_lengths")
+    got = reference.ours(family, clean | dirty, [poison(x, "query_seq_lengths") for x in cotangents])
+    reference.assert_within_contract(got, *reference.references(clean, cotangents))
+    assert not got["out"][2].any()
+    assert not got["d_query"][2].any()
+    assert not got["d_key"][0, 1:].any()
+
+
+@every_family
+@pytest.mark.parametrize("sign", [1, -1])
+def test_scores_beyond_fp16_stay_finite(family, sign):
+    call = operands(1, 40, 40, 1, 1, 64, F16)
+    call |= {"query": jnp.full_like(call["query"], 32 * sign), "key": jnp.full_like(call["key"], 32)}
+    got = reference.ours(family, call, reference.cotangents_for(call["query"]))
+    assert all(np.isfinite(x).all() for x in got.values())
+    mean = np.asarray(call["value"], np.float64).mean(1, keepdims=True)
+    np.testing.assert_allclose(got["out"], np.broadcast_to(mean, got["out"].shape), atol=1e-3)
+    np.testing.assert_allclose(got["lse"], sign * 8192 + np.log(40), rtol=3e-7)
+
+
+@every_family
+def test_blocks_of_keys_give_exact_summands(family):
+    """What a ring relies on: float32 outputs merge by lse, and a backward uses the out and lse it is given."""
+    call = operands(1, 128, 128, 1, 1, 64, BF16)
+    cotangents = reference.cotangents_for(call["query"])
+    kernels, hardware = dispatch.family(family), current_hardware()
+    options = Options(hardware=hardware, scale=0.125, right=0)
+    forward = jax.jit(lambda *args: kernels.forward(*args, options, F32))
+    backward = jax.jit(lambda inputs, masks, *rest: kernels.backward(inputs, masks, options, *rest))
+    halves = [
+        (Inputs(call["query"], call["key"][:, at : at + 64], call["value"][:, at : at + 64]), Masks(ints(-at)))
+        for at in (0, 64)
+    ]
+    parts = [forward(*half) for half in halves]
+    assert parts[0][0].dtype == F32
+    lse = jnp.logaddexp(parts[0][1], parts[1][1])
+    out = sum(out * softmax.share(part, lse).swapaxes(1, 2)[..., None] for out, part in parts).astype(BF16)
+    first, second = (backward(*half, out, lse, cotangents[0], cotangents[1].swapaxes(1, 2)) for half in halves)
+    got = {
+        "out": out,
+        "lse": lse.swapaxes(1, 2),
+        "d_query": first.query + second.query,
+        "d_key": jnp.concatenate([first.key, second.key], axis=1),
+        "d_value": jnp.concatenate([first.value, second.value], axis=1),
+    }
+    reference.assert_within_contract(got, *reference.references(call | CAUSAL, cotangents))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 192, 192, 8, 8, 16, BF16),
+        (2, 1100, 700, 2, 1, 5, F32),
+        (1, 513, 1025, 1, 1, 300, F32),
+        pytest.param((1, 4092, 4092, 24, 24, 32, F32), marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_xla_takes_any_dim_and_float32(shape):
+    check("xla", **operands(*shape), **CAUSAL)
+
+
+@pytest.mark.parametrize("full", list(itertools.product((False, True), repeat=4)), ids=str)
+def test_xla_sums_a_bias_gradient_over_its_broadcast_axes(full):
+    shape = tuple(size if is_full else 1 for size, is_full in zip((2, 4, 520, 530), full, strict=True))
+    check("xla", **operands(2, 520, 530, 4, 2, 8, BF16), bias=draw(shape, F32, 5))
+
+
+def test_xla_takes_every_option_at_once():
+    mask = np.random.default_rng(0).random((2, 1, 600, 1100)) < 0.8
+    mask[:, :, :, 368:736] = False  # a whole block
+    check(
+        "xla",
+        **operands(2, 600, 1100, 2, 1, 8, F32),
+        **DROPOUT,
+        bias=draw((2, 600, 1100), F32, 5),
+        mask=mask,
+        scale=-0.4,
+        logits_soft_cap=1.5,
+        sinks=draw((2,), F32, 6),
+        local_window_size=(900, 40),
+        query_offset=ints(500, 100),
+        key_value_seq_lengths=ints(1090, 300),
+        segment_ids=(draw((2, 600), F32, 7).astype(jnp.int32), draw((2, 1100), F32, 8).astype(jnp.int32)),
+    )
+
+
+@pytest.mark.parametrize("how", ["mask", "bias"])
+def test_xla_gives_zeros_for_a_row_that_sees_nothing(how):
+    mask = np.array([True, False])[:, None, None, None].repeat(9, axis=3)
+    hiding = {"mask": mask} if how == "mask" else {"bias": np.where(mask, 0, -np.inf).astype(np.float32)}
+    got = check("xla", **operands(2, 7, 9, 2, 2, 8, F32), **hiding)
+    assert (got.pop("lse")[1] == -np.inf).all()
+    assert not any(x[1].any() for x in got.values())

@@ -1,0 +1,108 @@
+"""Attention under JAX's transformations, on every family."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxattn
+from tests.kernels import reference
+from tests.kernels.test_contract import BF16, CAUSAL, F32, every_family, ints
+
+AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
+COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
+
+
+def attention(family, **options):
+    def attend(arrays, **more):
+        return jaxattn.dot_product_attention(
+            **arrays, **more, **options, **CAUSAL, implementation=family, return_residual=True
+        )
+
+    return attend
+
+
+def check(attend, arrays, **options):
+    """Returns the compiled program's text."""
+    cotangents = reference.cotangents_for(arrays["query"])
+    cotangents = [jax.device_put(x, arrays["query"].sharding) for x in cotangents]
+    program = jax.jit(functools.partial(reference.with_gradients, attend)).lower(arrays, cotangents).compile()
+    got, (arrays, cotangents) = jax.device_get((program(arrays, cotangents), (arrays, cotangents)))
+    reference.assert_within_contract(got, *reference.references(arrays | CAUSAL | options, cotangents))
+    return program.as_text()
+
+
+def mesh_of(shape, names, kind=AUTO):
+    if jax.device_count() < np.prod(shape):
+        shape = (1,) * len(shape)
+    return jax.make_mesh(shape, names, (kind,) * len(shape))
+
+
+@every_family
+def test_grad_of_checkpoint_in_a_scan(family):
+    def row_by_row(arrays):
+        attend = jax.checkpoint(attention(family))
+        return jax.lax.scan(lambda _, row: (None, attend(row)), None, arrays)[1]
+
+    check(row_by_row, reference.operands(2, 40, 40, 2, 1, 64, BF16))
+
+
+@every_family
+def test_vmap_with_some_operands_shared(family):
+    arrays, offsets = reference.operands(2, 40, 72, 2, 1, 64, BF16), ints(32, 5)
+
+    def attend(arrays):
+        one = attention(family)
+        return jax.vmap(lambda query, offset: one(arrays | {"query": query}, query_offset=offset))(
+            jnp.stack([arrays["query"]] * 2), offsets
+        )
+
+    def second(arrays):
+        return jax.tree.map(lambda x: x[1], attend(arrays))
+
+    check(second, arrays, query_offset=5)
+
+
+@every_family
+def test_vmap_of_grad(family):
+    arrays = reference.operands(3, 24, 24, 1, 1, 64, BF16)
+    cotangents = reference.cotangents_for(arrays["query"])
+    got = jax.jit(jax.vmap(functools.partial(reference.with_gradients, attention(family))))(arrays, cotangents)
+    reference.assert_within_contract(got, *reference.references(arrays | CAUSAL, cotangents))
+
+
+@every_family
+def test_shard_map_with_an_unused_axis_needs_no_collective(family):
+    mesh, spec = mesh_of((2, 2), ("batch", "unused")), jax.P("batch")
+    arrays = jax.device_put(reference.operands(2, 40, 40, 2, 1, 64, BF16), jax.NamedSharding(mesh, spec))
+    text = check(jax.shard_map(attention(family), mesh=mesh, in_specs=spec, out_specs=spec), arrays)
+    if family == "xla":  # the interpreter has collectives of its own
+        assert not any(name in text for name in COLLECTIVES)
+
+
+def test_shard_map_sums_the_gradient_of_a_shared_operand():
+    mesh, spec = mesh_of((2,), ("heads",)), jax.P(None, None, "heads")
+    specs = {"query": spec, "key": jax.P(), "value": jax.P()}
+    arrays = reference.operands(1, 600, 600, 2, 1, 8, F32)
+    arrays = {name: jax.device_put(x, jax.NamedSharding(mesh, specs[name])) for name, x in arrays.items()}
+    check(jax.shard_map(attention("xla"), mesh=mesh, in_specs=(specs,), out_specs=spec), arrays)
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
+@every_family
+def test_inputs_sharded_over_batch_and_heads_are_not_gathered(family, kind):
+    sharding = jax.NamedSharding(mesh_of((2, 2), ("batch", "heads"), kind), jax.P("batch", None, "heads"))
+    length = {"xla": 520, "hopper": 40}[family]  # xla loops only over several blocks
+    arrays = jax.device_put(reference.operands(2, length, length, 4, 2, 64, BF16), sharding)
+    text = check(attention(family), arrays)
+    assert "all-gather" not in text
+
+
+@every_family
+def test_works_with_64_bit_types_enabled(family):
+    arrays = reference.operands(1, 520 if family == "xla" else 130, 130, 1, 1, 64, BF16)
+    options = {"query_offset": np.array([3]), "segment_ids": tuple(np.zeros(arrays[x].shape[:2], int) for x in ("query", "key"))}
+    with jax.enable_x64(True):
+        check(attention(family, **options), arrays, **options)
