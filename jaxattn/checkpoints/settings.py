@@ -48,8 +48,8 @@ class Settings:
             if default is _REQUIRED:
                 raise CheckpointError(f"{self.origin} lacks the key {key!r}. Add it.")
             return None if nullable else default
-        if kind is int and type(value) is float and value.is_integer():
-            value = int(value)
+        if kind is int:
+            value = _whole(value)
         if kind is bool and type(value) is int and value in (0, 1):
             value = bool(value)
         fits = type(value) is kind or (kind is float and type(value) is int)
@@ -60,7 +60,7 @@ class Settings:
     def take_ids(self, key: str, default: int | None = None) -> tuple[int, ...]:
         """Return the token ids of a key that may hold one or several. Some tools write -1 for none."""
         value = self._left.pop(key, default)
-        ids = value if isinstance(value, list) else [] if value is None else [value]
+        ids = list(map(_whole, value if isinstance(value, list) else [] if value is None else [value]))
         if not all(type(token) is int for token in ids):
             raise CheckpointError(f"In {self.origin}, {key} is {quoted(value)}; it must hold token ids.")
         return tuple(token for token in ids if token >= 0)
@@ -96,3 +96,8 @@ class Settings:
             return GPTConfig(**fields)
         except InputError as error:
             raise CheckpointError(f"{self.origin} describes no valid model: {error}") from error
+
+
+def _whole(value: Any) -> Any:
+    """Some tools write 2 as 2.0."""
+    return int(value) if type(value) is float and value.is_integer() else value

@@ -8,9 +8,11 @@ tokenizer.json...   the source's tokenizer files, as they were
 import contextlib
 import functools
 import math
+import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from orbax.checkpoint import v1 as ocp
@@ -31,6 +33,7 @@ MODEL_FILE = "jaxattn.json"
 _WEIGHTS_FOLDER = "weights"
 _PARTIAL_SAVE_NAME = "state"  # what Orbax calls the one checkpointable of a save in parts
 _BATCH_BYTES = 128 * 2**20
+_CANNOT_WRITE = "The weights cannot be written"
 
 
 def write_description(
@@ -50,27 +53,42 @@ def write_description(
 
 
 def write_weights(folder: Path, weights: Iterable[tuple[str, np.ndarray]]) -> None:
-    """Save weights as they come, holding one batch of them at a time."""
+    """Save weights as they come. One batch goes to the disk while the next is read."""
     path = folder / _WEIGHTS_FOLDER
     context = ocp.Context()
     context.array.saving.use_compression = False  # it would take most of the time, and save a fifth
-    batch: dict[str, np.ndarray] = {}
-
-    def flush() -> None:
-        if batch:
-            with _orbax_errors("The weights cannot be written"):
-                ocp.partial.save(path, batch)
-            batch.clear()
-
     with context:
-        for name, weight in weights:
-            batch[name] = weight
-            del weight  # or it would outlive its batch while the next one is read
-            if sum(array.nbytes for array in batch.values()) >= _BATCH_BYTES:
-                flush()
-        flush()
-        with _orbax_errors("The weights cannot be written"):
+        batches = _batches(weights)
+        batch = next(batches, None)
+        while batch is not None:
+            with _orbax_errors(_CANNOT_WRITE):
+                saving = ocp.partial.save_async(path, batch)
+            try:
+                batch = next(batches, None)
+            finally:
+                with _orbax_errors(_CANNOT_WRITE):
+                    saving.result()
+                del saving  # it may hold its batch
+        with _orbax_errors(_CANNOT_WRITE):
             ocp.partial.finalize(path)
+
+
+class _Unchanging(np.ndarray):
+    """Orbax copies each array in case it changes during the save, and these do not."""
+
+    def __deepcopy__(self, memo: dict[int, Any] | None) -> Self:
+        return self
+
+
+def _batches(weights: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
+    batch: dict[str, np.ndarray] = {}
+    for name, weight in weights:
+        batch[name] = weight.view(_Unchanging)
+        if sum(array.nbytes for array in batch.values()) >= _BATCH_BYTES:
+            yield batch
+            batch = {}
+    if batch:
+        yield batch
 
 
 def open_model(folder: Path) -> Source:
@@ -109,8 +127,10 @@ def _orbax_errors(problem: str) -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
-        reason = str(cause).partition(" [")[0]  # TensorStore appends its whole spec
-        raise CheckpointError(f"{problem}: {quoted(reason)}.") from error
+        # TensorStore gives the system's error, such as a full disk, only in its text, and adds its spec.
+        code = re.search(r"os_error_code='(\d+)'", str(cause))
+        reason = os.strerror(int(code[1])) if code else quoted(str(cause).partition(" [")[0])
+        raise CheckpointError(f"{problem}: {reason}.") from error
 
 
 def _weights(path: Path, checkpointable: str, config: GPTConfig) -> dict[str, Weight]:

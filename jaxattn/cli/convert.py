@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Annotated, Literal
 
 import rich.console
 import rich.progress
@@ -17,13 +18,13 @@ class _Arguments:
     """Convert a PyTorch checkpoint to an Orbax one that jaxattn.load reads. For float16, report first
     on whether the model survives it."""
 
-    source: tyro.conf.Positional[str]
+    source: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="SOURCE")]
     """A file, a folder, a Hugging Face hub id, or a training run."""
-    dest: tyro.conf.Positional[str]
+    dest: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="DEST")]
     """The folder to write. It appears whole or not at all."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """auto is bfloat16 on GPUs that have it, float16 on older GPUs, and float32 on CPUs."""
-    config: str | None = None
+    config: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
     """A config.json or params.json, if there is none inside or beside the weights."""
     keep_float32: bool = False
     """In float16, keep the parts that overflow, come near it or lose precision in float32."""
@@ -48,13 +49,24 @@ def main(argv: list[str]) -> None:
     dtype, reason = choose_dtype(arguments.dtype)
     say(reporting.describe_source(source))
     say(f"Dtype: {dtype.name} ({reason}).")
-    with progress_bar() as progress:
+    with orbax_log_hidden(), progress_bar() as progress:
         conversion = plan_conversion(source, dtype, keep_float32=arguments.keep_float32, progress=progress)
         if findings := reporting.describe_conversion(conversion):
             say(findings)
         conversion.refuse_overflow()
         conversion.write(arguments.dest, force=arguments.force, progress=progress)
     say(f"Wrote {quoted(arguments.dest)}.")
+
+
+@contextlib.contextmanager
+def orbax_log_hidden() -> Iterator[None]:
+    """Each of Orbax's threads logs a traceback of the one failure that the command reports."""
+    logger = logging.getLogger("absl")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 @contextlib.contextmanager

@@ -1,11 +1,11 @@
 """`jaxattn export`: any model that jaxattn loads, as a Hugging Face safetensors folder."""
 
 import dataclasses
-from typing import Literal
+from typing import Annotated, Literal
 
 import tyro
 
-from jaxattn.cli.convert import progress_bar
+from jaxattn.cli.convert import orbax_log_hidden, progress_bar
 from jaxattn.cli.terminal import say
 
 
@@ -13,13 +13,13 @@ from jaxattn.cli.terminal import say
 class _Arguments:
     """Write a model, with its tokenizer, as a folder that transformers loads."""
 
-    source: tyro.conf.Positional[str]
+    source: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="SOURCE")]
     """A training run, a converted model, or anything else that `jaxattn convert` reads."""
-    dest: tyro.conf.Positional[str]
+    dest: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="DEST")]
     """The folder to write. It appears whole or not at all."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """auto keeps every weight as it is stored."""
-    config: str | None = None
+    config: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
     """A config.json or params.json, if there is none inside or beside the weights."""
     force: bool = False
     """Replace a model that was exported to DEST before."""
@@ -38,7 +38,7 @@ def main(argv: list[str]) -> None:
     check_destination(arguments.dest, force=arguments.force, markers=WEIGHT_FILES, spare=sources)
     source = open_source(*sources)
     say(reporting.describe_source(source))
-    with progress_bar() as progress:
+    with orbax_log_hidden(), progress_bar() as progress:
         conversion = plan_export(source, arguments.dtype, progress)
         for warning in conversion.warnings:
             say(f"Warning: {warning}")

@@ -61,7 +61,9 @@ def test_keys_without_effect_pass_and_unknown_ones_are_reported(tmp_path):
         "partial_rotary_factor": 1.0,
         "_name_or_path": "x",
     }
-    source = open_source(copy_of(LLAMA, tmp_path, **extras, pretraining_tp=2, sliding_window=None))
+    source = open_source(
+        copy_of(LLAMA, tmp_path, **extras, pretraining_tp=2, sliding_window=None, eos_token_id=2.0)
+    )
     assert source.config == open_source(source_of(LLAMA)).config
     assert source.notes == ("Unknown config keys, taken to have no effect: 'unsloth_version'.",)
 

@@ -3,6 +3,8 @@
 import errno
 import io
 import json
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -141,6 +143,22 @@ def test_a_failed_write_leaves_the_earlier_model(failure, model, tmp_path, monke
         run_convert(source_of("llmc_bf16"), tmp_path / "out", "--force", "--dtype", "float32")
     assert files_in(tmp_path) == before
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["convert", "export"])
+def test_a_disk_that_refuses_the_weights_gives_one_line_and_leaves_nothing(command, tmp_path):
+    limited = (
+        "import resource, jaxattn.cli; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)); "
+        "jaxattn.cli.main()"
+    )
+    arguments = [sys.executable, "-c", limited, command, source_of(CASE), tmp_path / "out"]
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "cannot be written" in done.stderr
+    assert "File too large" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert not list(tmp_path.iterdir())
 
 
 def test_names_and_paths_stay_text(tmp_path, capsys):

@@ -188,7 +188,11 @@ def _tensor(path: Path, record: Record, storages: _Storages) -> StoredTensor:
 
 
 def _contents(path: Path, value: Any, storages: _Storages) -> Contents:
-    top = as_mapping(value)
+    top = (
+        {str(i): item for i, item in enumerate(value)}
+        if isinstance(value, list | tuple)
+        else as_mapping(value)
+    )
     if top is None:
         kind = getattr(value, "name", type(value).__name__)
         raise CheckpointError(
