@@ -161,7 +161,9 @@ def _backward(backward: str) -> str:
 def _window(size: Any) -> tuple[int | None, int | None]:
     if size is None:
         return None, None
-    sides = [_static("local_window_size", x) for x in (size if isinstance(size, tuple | list) else [size] * 2)]
+    sides = [
+        _static("local_window_size", x) for x in (size if isinstance(size, tuple | list) else [size] * 2)
+    ]
     if len(sides) != 2 or not all(isinstance(side, numbers.Integral) and side >= 0 for side in sides):
         raise InputError(f"local_window_size is {size!r}; pass an int or (left, right), each 0 or more.")
     left, right = (operator.index(side) if side < MAX_POSITION else None for side in sides)
@@ -252,7 +254,9 @@ def _sinks(sinks: Any, heads: int) -> jax.Array | None:
     if sinks is None:
         return None
     if (sinks := float_array("sinks", sinks)).shape != (heads,):
-        raise InputError(f"sinks has shape {sinks.shape}; pass one logit for each query head, here ({heads},).")
+        raise InputError(
+            f"sinks has shape {sinks.shape}; pass one logit for each query head, here ({heads},)."
+        )
     return sinks.astype(jnp.float32)
 
 

@@ -1,6 +1,7 @@
 """`dot_product_attention`, its VJP over the kernel families, and `explain`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import jax
@@ -8,11 +9,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jaxattn import arguments, dispatch
+from jaxattn import arguments, dispatch, sharding
 from jaxattn.hardware import current_hardware, hardware_with
-from jaxattn.varying import vary_together
+from jaxattn.sharding import INPUTS, MASKS, RESULT
 from pallas_kernels import softmax
 from pallas_kernels.contract import Inputs, Masks, Options
+from pallas_kernels.varying import vary_together
 
 type Result = tuple[jax.Array, jax.Array]  # out, lse
 type Saved = tuple[Inputs, jax.Array | None, Masks, Result]
@@ -100,7 +102,14 @@ def dot_product_attention(  # type: ignore[misc]
         backward=backward,
     )
     family = dispatch.choose(inputs, masks, options, implementation)
-    out, lse = _attend(family, options, *vary_together((inputs, sinks, masks)))
+    out, lse = sharding.over_explicit_axes(
+        lambda *operands: _attend(family, options, *vary_together(operands)),
+        (INPUTS, "h", MASKS),
+        RESULT,
+        inputs,
+        sinks,
+        masks,
+    )
     out = out.reshape(jnp.shape(query))
     return (out, lse.swapaxes(1, 2).reshape(out.shape[:-1])) if return_residual else out
 
@@ -134,9 +143,16 @@ def explain(
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _forward(family: str, options: Options, inputs: Inputs, sinks: jax.Array | None, masks: Masks) -> Result:
     dtype = inputs.query.dtype
+
+    def run(inputs: Inputs, masks: Masks) -> Result:
+        return dispatch.family(family).forward(
+            inputs, masks, options, dtype if sinks is None else jnp.float32
+        )
+
+    out, lse = _on_shards(family, run, (INPUTS, MASKS), RESULT, inputs, masks)
     if sinks is None:
-        return dispatch.family(family).forward(inputs, masks, options, dtype)
-    out, lse = softmax.add_sinks(*dispatch.family(family).forward(inputs, masks, options, jnp.float32), sinks)
+        return out, lse
+    out, lse = softmax.add_sinks(out, lse, sinks)
     if masks.query_lengths is not None:  # a query that is not there has no sink either
         present = jnp.arange(lse.shape[2], dtype=jnp.int32) < masks.query_lengths[:, None, None]
         lse = jnp.where(present, lse, -jnp.inf)
@@ -155,11 +171,24 @@ def _backward(
     family: str, options: Options, saved: Saved, cotangents: Result
 ) -> tuple[Inputs, jax.Array | None, None]:
     inputs, sinks, masks, result = saved
-    gradients = dispatch.family(family).backward(inputs, masks, options, *result, *cotangents)
+
+    def run(inputs: Inputs, masks: Masks, result: Result, cotangents: Result) -> Inputs:
+        return dispatch.family(family).backward(
+            inputs, masks, options, *result, *cotangents, inputs.query.dtype
+        )
+
+    gradients = _on_shards(
+        family, run, (INPUTS, MASKS, RESULT, RESULT), INPUTS, inputs, masks, result, cotangents
+    )
     if sinks is None:
         return gradients, None, None
     lse, delta = softmax.backward_rows(*result, *cotangents)
     return gradients, -(jnp.exp(sinks[:, None] - lse) * delta).sum((0, 2)), None
+
+
+def _on_shards(family: str, run: Callable[..., Any], layouts: Any, result: Any, *operands: Any) -> Any:
+    """XLA partitions the xla family by itself."""
+    return run(*operands) if family == "xla" else sharding.over_auto_axes(run, layouts, result, *operands)
 
 
 _attend = jax.custom_vjp(_forward, nondiff_argnums=(0, 1))

@@ -7,15 +7,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import AxisType
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jaxattn.arguments import as_array, float_array
 from jaxattn.errors import InputError, UnsupportedError
 from jaxattn.hardware import current_hardware, default_hardware
-from jaxattn.varying import vary_together
+from jaxattn.sharding import split_mesh
 from pallas_kernels import reductions
 from pallas_kernels.contract import Hardware
+from pallas_kernels.varying import vary_together
 
 IMPLEMENTATIONS = ("auto", "pallas", "xla")
 
@@ -69,9 +71,8 @@ def _kernel_hardware(x: jax.Array, implementation: str | None) -> Hardware | Non
     if implementation == "xla":
         return None
     hardware = current_hardware(x)
-    mesh = jax.typeof(x).sharding.mesh
     reason = reductions.refusal(x, hardware)
-    if any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes):
+    if any(split_mesh(x, kind) is not None for kind in (AxisType.Auto, AxisType.Explicit)):
         reason = reason or "it would gather a sharded x, so call it inside shard_map"
     if hardware.capability != default_hardware().capability:
         reason = reason or "Mosaic GPU compiles for jax.default_device, which is another kind of device"

@@ -84,6 +84,10 @@ class Family(Protocol):
         lse: jax.Array,
         d_out: jax.Array,
         d_lse: jax.Array,
+        out_dtype: DTypeLike,
     ) -> Inputs:
-        """Returns the gradients. `out` and `lse` may cover more keys than `inputs` holds; the result
-        is then these keys' exact summand of the whole."""
+        """Returns the gradients, in `out_dtype` as above; the bias's has the bias's dtype.
+
+        `out` and `lse` may cover more keys than `inputs` holds. The result is then these keys' exact
+        summand of the whole.
+        """

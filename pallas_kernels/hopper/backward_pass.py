@@ -1,7 +1,7 @@
 """The backward pass, in one sweep of five products a step.
 
-A tile is 128 keys of one key/value head; a step is 64 queries of one head of its group. Scores are held
-transposed, keys by queries, so that P and dS feed the next products from registers.
+A tile is 128 keys as one query head sees them; a step is 64 queries. Scores are held transposed, keys by
+queries, so that P and dS feed the next products from registers.
 
     loader       K and V, then Q, dO, lse and delta step by step, through rings
     2 owners     of 64 keys each: S = K Q', dP = V dO', dV += P dO, dK += dS Q, and dS into a ring
@@ -10,12 +10,15 @@ transposed, keys by queries, so that P and dS feed the next products from regist
 At dim 64 a warpgroup of its own, the summer, forms dQ. At dim 128 no registers are left for one, so each
 owner forms half of dQ, a step late. Either way the owners need not keep in step, and one's exponentials
 overlap the other's products.
+
+Grouped heads add their dK and dV up in global memory too. A tile for the whole group would save that, but
+the group's Q, dO and dQ would not stay in L2, which costs more.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,11 +33,12 @@ from pallas_kernels.contract import Inputs, Masks, Options
 from pallas_kernels.hopper import fragments, operands, pipeline, schedule
 from pallas_kernels.hopper.fragments import LOG2E, ROWS, along_rows, load_per_column
 from pallas_kernels.hopper.operands import Packed
-from pallas_kernels.hopper.pipeline import Ring, Turns, swizzled
+from pallas_kernels.hopper.pipeline import Ring, swizzled
 from pallas_kernels.hopper.schedule import Schedule, Tile
 from pallas_kernels.hopper.tiles import BackwardTiles, backward_tiles
 from pallas_kernels.masking import Index
-from pallas_kernels.mosaic import Ref, output
+from pallas_kernels.mosaic import Ref
+from pallas_kernels.varying import vary_like
 
 OWNERS = 2
 KEYS, QUERIES = OWNERS * ROWS, ROWS
@@ -49,7 +53,7 @@ class Global(NamedTuple):
     per_query: Packed  # lse in log2 units, delta and the labels
     per_key: Packed
     schedule: Schedule
-    d_query: Ref
+    sums: dict[str, Ref]  # the gradients that tiles add up in float32, by the name of their input
 
 
 class Shared(NamedTuple):
@@ -59,13 +63,15 @@ class Shared(NamedTuple):
     d_scores: Ring
     d_query: Ref
     d_key_value: Ref
-    turns: Turns
 
 
 class Step(NamedTuple):
     turn: Index  # counted from the kernel's start
-    head: Index
     block: Index
+
+    @classmethod
+    def of(cls, tile: Tile, done: Index, index: Index) -> "Step":
+        return cls(done + index, tile.last_block - tile.block_count + 1 + index)
 
     @property
     def rows(self) -> Index:
@@ -80,55 +86,55 @@ def backward(
     lse: jax.Array,
     d_out: jax.Array,
     d_lse: jax.Array,
+    out_dtype: DTypeLike,
     tiles: BackwardTiles | None = None,
 ) -> Inputs:
     batch, queries, heads, dim = inputs.query.shape
     _, keys, kv_heads, _ = inputs.key.shape
-    dtype, tiles, group = inputs.query.dtype, tiles or backward_tiles(dim), heads // kv_heads
-    together = max(tiles.l2_mib * 2**20 // (group * queries * dim * (2 * dtype.itemsize + 4)), 1)
-    lse, delta = softmax.backward_rows(out, lse, d_out, d_lse)
+    dtype, tiles = inputs.query.dtype, tiles or backward_tiles(dim)
+    together = max(tiles.l2_mib * 2**20 // (queries * dim * (2 * dtype.itemsize + 4)), 1)
+    # Fused into the packing below, this sum would take five times as long.
+    lse, delta = lax.optimization_barrier(softmax.backward_rows(out, lse, d_out, d_lse))
     query_labels, key_labels = operands.labels(masks, queries, keys)
     # An lse of +inf gives the queries past the end a weight of 0 without a mask.
     per_query = {"lse": operands.pad(lse * LOG2E, 2, QUERIES, jnp.inf), "delta": delta, **query_labels}
-    query = operands.for_tma(inputs.query, masks.query_lengths)
+    padded = {
+        "query": operands.for_tma(inputs.query, masks.query_lengths),
+        "key": operands.for_tma(inputs.key, masks.key_lengths),
+        "value": operands.for_tma(inputs.value, masks.key_lengths),
+    }
+    summed = list(padded) if heads > kv_heads or jnp.dtype(out_dtype) != dtype else ["query"]
     arrays = Global(
-        query,
-        operands.for_tma(inputs.key, masks.key_lengths),
-        operands.for_tma(inputs.value, masks.key_lengths),
+        *padded.values(),
         operands.for_tma(d_out, masks.query_lengths),
         Packed.of(per_query, QUERIES),
         Packed.of(key_labels, KEYS),
         schedule.plan(
-            masks,
-            options,
-            (batch, kv_heads, queries, keys),
-            (KEYS, QUERIES),
-            together=together,
-            keys_as_rows=True,
-            steps_a_block=group,
+            masks, options, (batch, heads, queries, keys), (KEYS, QUERIES), together, keys_as_rows=True
         ),
-        jax.new_ref(jnp.zeros_like(query, jnp.float32)),
+        {name: jax.new_ref(jnp.zeros(padded[name].shape, jnp.float32)) for name in summed},
     )
+    stored = {name: jax.ShapeDtypeStruct(x.shape, dtype) for name, x in padded.items() if name not in summed}
 
-    def attention_backward(refs: Global, d_key: Ref, d_value: Ref, shared: Shared) -> None:
-        _Kernel(refs, d_key, d_value, shared, options, tiles, lax.axis_index("warpgroup")).run()
+    def attention_backward(refs: Global, *rest: Any) -> None:
+        outputs = dict(zip(stored, rest[:-1], strict=True))
+        _Kernel(refs, outputs, rest[-1], options, lax.axis_index("warpgroup")).run()
 
-    d_key, d_value = pipeline.launch(
-        attention_backward,
-        (output(arrays.key.shape, dtype, like=inputs.key),) * 2,
-        _shared_memory(tiles, dim, dtype, len(per_query)),
-        programs=len(arrays.schedule.table),
-        warpgroups=OWNERS + _summers(dim) + 1,
-    )(arrays)
-    d_query = (jax.freeze(arrays.d_query)[:, :queries] * options.scale).astype(dtype)
-    return Inputs(d_query, d_key[:, :keys], d_value[:, :keys])
+    shared = _shared_memory(tiles, dim, dtype, len(per_query), sums_keys="key" in summed)
+    size = len(arrays.schedule.table), OWNERS + _summers(dim) + 1
+    results = pipeline.launch(attention_backward, tuple(stored.values()), shared, *size)(arrays)
+    got = dict(zip(stored, results, strict=True)) | {name: jax.freeze(x) for name, x in arrays.sums.items()}
+    gradients = got["query"][:, :queries] * options.scale, got["key"][:, :keys], got["value"][:, :keys]
+    return vary_like(Inputs(*(x.astype(out_dtype) for x in gradients)), (inputs, masks, d_out))
 
 
 def _summers(dim: int) -> int:
     return int(dim == ROWS)
 
 
-def _shared_memory(tiles: BackwardTiles, dim: int, dtype: DTypeLike, numbers: int) -> Shared:
+def _shared_memory(
+    tiles: BackwardTiles, dim: int, dtype: DTypeLike, numbers: int, *, sums_keys: bool
+) -> Shared:
     keys = swizzled((tiles.key_stages, KEYS, dim), dtype)
     queries = swizzled((tiles.stages, QUERIES, dim), dtype)
     per_query = plgpu.SMEM((tiles.stages, numbers, QUERIES), jnp.uint32)
@@ -136,30 +142,25 @@ def _shared_memory(tiles: BackwardTiles, dim: int, dtype: DTypeLike, numbers: in
         key=Ring.of(keys, readers=OWNERS + _summers(dim)),
         value=Ring.of(keys, readers=OWNERS),
         queries=Ring.of(queries, queries, per_query, readers=OWNERS),
-        d_scores=Ring.of(swizzled((2, KEYS, QUERIES), dtype), writers=OWNERS, readers=_summers(dim) or OWNERS),
+        d_scores=Ring.of(
+            swizzled((2, KEYS, QUERIES), dtype), writers=OWNERS, readers=_summers(dim) or OWNERS
+        ),
         d_query=swizzled((dim // ROWS, QUERIES, ROWS), jnp.float32),
-        d_key_value=swizzled((OWNERS, ROWS, dim), dtype),
-        turns=Turns.of(OWNERS),
+        d_key_value=swizzled((OWNERS, ROWS, ROWS if sums_keys else dim), jnp.float32 if sums_keys else dtype),
     )
 
 
 @dataclasses.dataclass
 class _Kernel:
     refs: Global
-    d_key: Ref
-    d_value: Ref
+    outputs: dict[str, Ref]  # the gradients that one tile writes whole
     shared: Shared
     options: Options
-    tiles: BackwardTiles
     warpgroup: Index
 
     @property
     def summers(self) -> int:
-        return _summers(self.d_key.shape[3])
-
-    @property
-    def group(self) -> int:
-        return self.refs.query.shape[2] // self.d_key.shape[2]
+        return _summers(self.refs.key.shape[3])
 
     def run(self) -> None:
         for_each_tile = self.refs.schedule.for_each_tile
@@ -180,48 +181,43 @@ class _Kernel:
         @pl.when(self.warpgroup < OWNERS)
         def _() -> None:
             plgpu.set_max_registers(200 if self.summers else 240, action="increase")
-            if self.tiles.take_turns:
-                self.shared.turns.open(self.warpgroup)
             for_each_tile(lambda tile, done: _Owner(self, tile, done).run())
             plgpu.wait_smem_to_gmem(0)
 
-    def step(self, tile: Tile, done: Index, index: Index) -> Step:
-        """A group's heads share each block. Tiles start at the last one, so they meet the same Q in L2."""
-        blocks_done = masking.divide(index, self.group)
-        head = (tile.head - blocks_done) * self.group + index
-        if not self.tiles.descending:
-            return Step(done + index, head, tile.last_block - tile.block_count + 1 + blocks_done)
-        return Step(done + index, head, tile.last_block - blocks_done)
+    def kv_head(self, tile: Tile) -> Index:
+        return masking.divide(tile.head, self.refs.query.shape[2] // self.refs.key.shape[2])
 
     def load(self, tile: Tile, done: Index) -> Index:
-        refs, shared, steps = self.refs, self.shared, tile.block_count * self.group
-        key, value = (x.at[tile.batch, pl.ds(tile.first_row, KEYS), tile.head] for x in (refs.key, refs.value))
+        refs, shared, keys = self.refs, self.shared, pl.ds(tile.first_row, KEYS)
+        key, value = (x.at[tile.batch, keys, self.kv_head(tile)] for x in (refs.key, refs.value))
         plgpu.async_prefetch(key)
         plgpu.async_prefetch(value)
 
-        @pl.loop(np.int32(0), steps)
+        @pl.loop(np.int32(0), tile.block_count)
         def _(index: Index) -> None:
-            step = self.step(tile, done, index)
-            query, d_out = (x.at[tile.batch, step.rows, step.head] for x in (refs.query, refs.d_out))
-            shared.queries.load(step.turn, query, d_out, refs.per_query.block(tile.batch, step.head, step.rows))
+            step = Step.of(tile, done, index)
+            query, d_out = (x.at[tile.batch, step.rows, tile.head] for x in (refs.query, refs.d_out))
+            shared.queries.load(
+                step.turn, query, d_out, refs.per_query.block(tile.batch, tile.head, step.rows)
+            )
 
             @pl.when(index == 0)  # after the first queries, whose buffer comes free sooner
             def _() -> None:
                 shared.value.load(tile.number, value)
                 shared.key.load(tile.number, key)
 
-        return done + steps
+        return done + tile.block_count
 
     def sum_queries(self, tile: Tile, done: Index) -> Index:
-        steps = tile.block_count * self.group
         self.shared.key.wait(tile.number)
-        pl.loop(np.int32(0), steps)(lambda index: self.add_to_d_query(tile, self.step(tile, done, index), 0))
+        pl.loop(np.int32(0), tile.block_count)(lambda i: self.add_to_d_query(tile, Step.of(tile, done, i)))
         self.shared.key.free(tile.number)
-        return done + steps
+        return done + tile.block_count
 
-    def add_to_d_query(self, tile: Tile, step: Step, part: Index, meanwhile: Callable[[], None] | None = None) -> None:
-        """Adds 64 columns of a step's dS' K. `meanwhile` starts two more products, which run on."""
-        shared, columns = self.shared, pl.ds(pl.multiple_of(part * ROWS, ROWS), ROWS) if not self.summers else slice(None)
+    def add_to_d_query(self, tile: Tile, step: Step, meanwhile: Callable[[], None] | None = None) -> None:
+        """Adds this warpgroup's 64 columns of a step's dS' K. `meanwhile` starts two more products, which run on."""
+        shared, part = self.shared, 0 if self.summers else self.warpgroup
+        columns = slice(None) if self.summers else pl.ds(pl.multiple_of(part * ROWS, ROWS), ROWS)
 
         def multiply(dq_acc: Ref) -> jax.Array:
             plgpu.wgmma(dq_acc, d_scores.T, shared.key.at(tile.number)[0].at[:, columns])
@@ -232,7 +228,7 @@ class _Kernel:
         [d_scores] = shared.d_scores.wait(step.turn)
         dq = pl.run_scoped(multiply, SQUARE)
         shared.d_scores.free(step.turn)
-        target = self.refs.d_query.at[tile.batch, step.rows, step.head, columns]
+        target = self.refs.sums["query"].at[tile.batch, step.rows, tile.head, columns]
         pipeline.store(dq, shared.d_query.at[part], target, add=True)
 
 
@@ -241,8 +237,8 @@ class _Owner:
 
     def __init__(self, kernel: _Kernel, tile: Tile, done: Index) -> None:
         self.kernel, self.shared, self.tile, self.done = kernel, kernel.shared, tile, done
-        self.step = functools.partial(kernel.step, tile, done)
-        self.steps = tile.block_count * kernel.group
+        self.step = functools.partial(Step.of, tile, done)
+        self.steps = tile.block_count
         self.mine = pl.ds(pl.multiple_of(kernel.warpgroup * ROWS, ROWS), ROWS)
         self.first_key = tile.first_row + kernel.warpgroup * ROWS
         self.blocks = tile.blocks_of(self.first_key, ROWS, QUERIES)
@@ -252,14 +248,22 @@ class _Owner:
         self.in_registers = [plgpu.load(x, layout=fragments.TILE) for x in key_value if kernel.summers]
 
     def run(self) -> Index:
-        kernel, tile, options = self.kernel, self.tile, self.kernel.options
-        dk, dv = pl.run_scoped(self.sweep, *[plgpu.ACC((ROWS, kernel.d_key.shape[3]), jnp.float32)] * 2)
-        self.shared.key.free(tile.number)
-        dv = dv * (1 / (1 - options.dropout_rate))
-        for gradient, target in ((dv, kernel.d_value), (dk * options.scale, kernel.d_key)):
-            rows = target.at[tile.batch, pl.ds(self.first_key, ROWS), tile.head]
-            pipeline.store(gradient, self.shared.d_key_value.at[kernel.warpgroup], rows)
+        options, dim = self.kernel.options, self.kernel.refs.key.shape[3]
+        dk, dv = pl.run_scoped(self.sweep, *[plgpu.ACC((ROWS, dim), jnp.float32)] * 2)
+        self.shared.key.free(self.tile.number)
+        self.store("value", dv * (1 / (1 - options.dropout_rate)))
+        self.store("key", dk * options.scale)
         return self.done + self.steps
+
+    def store(self, name: str, gradient: jax.Array) -> None:
+        kernel, staging = self.kernel, self.shared.d_key_value.at[self.kernel.warpgroup]
+        keys = self.tile.batch, pl.ds(self.first_key, ROWS), kernel.kv_head(self.tile)
+        if name in kernel.outputs:
+            pipeline.store(gradient, staging, kernel.outputs[name].at[keys])
+            return
+        for first in range(0, gradient.shape[1], ROWS):
+            target = kernel.refs.sums[name].at[*keys, pl.ds(first, ROWS)]
+            pipeline.store(gradient[:, first : first + ROWS], staging, target, add=True)
 
     def sweep(self, dk_acc: Ref, dv_acc: Ref) -> tuple[jax.Array, jax.Array]:
         kernel, one_step = self.kernel, functools.partial(self.one_step, dk_acc, dv_acc)
@@ -270,14 +274,12 @@ class _Owner:
             one_step(self.step(0), None)
             pl.loop(np.int32(1), self.steps)(lambda index: one_step(self.step(index), self.step(index - 1)))
             self.shared.value.free(self.tile.number)
-            kernel.add_to_d_query(self.tile, self.step(self.steps - 1), kernel.warpgroup)
+            kernel.add_to_d_query(self.tile, self.step(self.steps - 1))
         return dk_acc[...], dv_acc[...]
 
     def one_step(self, dk_acc: Ref, dv_acc: Ref, step: Step, owes_d_query: Step | None) -> None:
         shared = self.shared
         query, d_out, numbers = shared.queries.wait(step.turn)
-        if self.kernel.tiles.take_turns:
-            shared.turns.wait(self.kernel.warpgroup)
         p, ds = pl.run_scoped(functools.partial(self.scores, step, query, d_out, numbers), SQUARE, SQUARE)
 
         def accumulate() -> None:
@@ -290,7 +292,7 @@ class _Owner:
         if owes_d_query is None:
             accumulate()
         else:
-            self.kernel.add_to_d_query(self.tile, owes_d_query, self.kernel.warpgroup, accumulate)
+            self.kernel.add_to_d_query(self.tile, owes_d_query, accumulate)
         plgpu.wgmma_wait(0)
         shared.queries.free(step.turn)
 
@@ -303,8 +305,6 @@ class _Owner:
         key, value = self.in_registers or [ring.at(self.tile.number)[0].at[self.mine] for ring in rings]
         plgpu.wgmma(s_acc, key, query.T)
         plgpu.wgmma(dp_acc, value, d_out.T)
-        if self.kernel.tiles.take_turns:
-            self.shared.turns.pass_on(self.kernel.warpgroup)
         s = plgpu.wgmma_accumulator_load(s_acc, wait_n=1)
 
         def per_query(name: str) -> jax.Array:

@@ -31,7 +31,8 @@ from pallas_kernels.hopper.pipeline import Ring, Turns, swizzled
 from pallas_kernels.hopper.schedule import Schedule, Tile
 from pallas_kernels.hopper.tiles import ForwardTiles, forward_tiles
 from pallas_kernels.masking import Index
-from pallas_kernels.mosaic import Ref, output
+from pallas_kernels.mosaic import Ref
+from pallas_kernels.varying import vary_like
 
 NO_LOGIT = float(np.finfo(np.float32).min)  # finite, so that a row with nothing visible yet makes no NaN
 REGISTERS = {2: (40, 232), 3: (32, 160)}  # computers: registers of a loading and of a computing thread
@@ -76,7 +77,7 @@ def forward(
         operands.for_tma(inputs.value, masks.key_lengths),
         Packed.of(query_labels, rows),
         Packed.of(key_labels, tiles.keys),
-        schedule.plan(masks, options, (batch, heads, queries, keys), (rows, tiles.keys), together=together),
+        schedule.plan(masks, options, (batch, heads, queries, keys), (rows, tiles.keys), together),
     )
     ring = functools.partial(Ring.of, readers=tiles.warpgroups)
     labels = plgpu.SMEM((tiles.stages, len(key_labels), tiles.keys), jnp.uint32)
@@ -93,12 +94,12 @@ def forward(
         _Kernel(refs, out, lse, shared, options, tiles, lax.axis_index("warpgroup")).run()
 
     out_type = (
-        output(arrays.query.shape, out_dtype, like=inputs.query),
-        output((batch, heads, pl.cdiv(queries, ROWS) * ROWS), jnp.float32, like=inputs.query),
+        jax.ShapeDtypeStruct(arrays.query.shape, out_dtype),
+        jax.ShapeDtypeStruct((batch, heads, pl.cdiv(queries, ROWS) * ROWS), jnp.float32),
     )
     programs = len(arrays.schedule.table)
     out, lse = pipeline.launch(attention_forward, out_type, shared, programs, tiles.warpgroups + 1)(arrays)
-    return out[:, :queries], lse[:, :, :queries]
+    return vary_like((out[:, :queries], lse[:, :, :queries]), (inputs, masks))
 
 
 @dataclasses.dataclass

@@ -69,7 +69,9 @@ class Schedule:
         batch_head = divide(code, tiles)
         batch, index = divide(batch_head, heads), code - batch_head * tiles
         band = Band(**dict(self.static_band), **{name: ref[batch] for name, ref in self.traced_band.items()})
-        segments = None if self.segments is None else Blocks(*(self.segments[batch, index, i] for i in range(4)))
+        segments = (
+            None if self.segments is None else Blocks(*(self.segments[batch, index, i] for i in range(4)))
+        )
         tile = Tile(number, batch, batch_head - batch * heads, index * self.tile[0], band, segments, 0, 0)
         blocks = tile.blocks_of(tile.first_row, *self.tile)
         return tile._replace(
@@ -83,10 +85,9 @@ def plan(
     options: Options,
     shape: tuple[int, int, int, int],
     tile: tuple[int, int],
-    *,
     together: int,
+    *,
     keys_as_rows: bool = False,
-    steps_a_block: int = 1,
 ) -> Schedule:
     """`shape` is (batch, heads, queries, keys). `together` heads fit what they stream into L2."""
     batch, heads, queries, keys = shape
@@ -98,7 +99,7 @@ def plan(
     if keys_as_rows:
         band, expected, row_ids, column_ids = band.transposed(), expected.transposed(), column_ids, row_ids
     blocks = expected.blocks(np.arange(0, expected.rows, tile[0]), *tile)
-    costs = np.maximum(blocks.end - blocks.first, 1) * steps_a_block + TILE_OVERHEAD
+    costs = np.maximum(blocks.end - blocks.first, 1) + TILE_OVERHEAD
     segments = None
     if row_ids is not None and column_ids is not None:
         segments = jnp.stack(masking.segment_blocks(row_ids, column_ids, *tile), axis=-1)

@@ -10,7 +10,7 @@ class ForwardTiles:
     warpgroups: int  # that compute; each owns 64 queries
     keys: int  # a step
     stages: int
-    l2_mib: int = 16  # for the keys and values of the heads that run together
+    l2_mib: int = 8  # for the keys and values of the heads that run together
 
     @property
     def query_in_registers(self) -> bool:
@@ -22,9 +22,7 @@ class ForwardTiles:
 class BackwardTiles:
     stages: int  # of queries
     key_stages: int
-    l2_mib: int = 24  # for Q, dO and dQ of the heads that run together
-    take_turns: bool = False
-    descending: bool = False
+    l2_mib: int = 12  # for Q, dO and dQ of the heads that run together
 
 
 def forward_tiles(dim: int, queries: int) -> ForwardTiles:
@@ -32,7 +30,7 @@ def forward_tiles(dim: int, queries: int) -> ForwardTiles:
         return ForwardTiles(warpgroups=2, keys=128, stages=2)
     # At dim 64 the exponentials take as long as the products, and a third warpgroup hides more of them.
     # On short rows its taller tile wastes too much on the diagonal and at the end.
-    return ForwardTiles(warpgroups=3 if queries >= 4096 else 2, keys=128, stages=3)
+    return ForwardTiles(warpgroups=3 if queries > 4096 else 2, keys=128, stages=3)
 
 
 def backward_tiles(dim: int) -> BackwardTiles:

@@ -1,6 +1,6 @@
 """Column sums in float32: the gradient of a bias.
 
-The kernel uses plain 16-byte loads, which every card from the T4 up has. To keep them aligned and full
+The kernel uses plain vector loads, which every card from the T4 up has. To keep them aligned and full
 at any width, it reads `fold` rows as one long line, and cuts the lines into strips of one load a thread.
 
     a program   sums one strip over every n-th line, with several loads in flight
@@ -22,8 +22,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.contract import Hardware
 from pallas_kernels.masking import Index, divide
-from pallas_kernels.mosaic import Ref, output
+from pallas_kernels.mosaic import Ref
 from pallas_kernels.reductions import column_sum_xla
+from pallas_kernels.varying import vary_like
 
 THREADS = 128
 
@@ -31,20 +32,21 @@ THREADS = 128
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tiles:
     load_bytes: int = 8
-    programs_per_multiprocessor: int = 4
+    programs_per_multiprocessor: int = 3
     loads_in_flight: int = 16
-    align: int = 16
 
 
-def column_sum(x: jax.Array, num_rows: jax.Array | None, hardware: Hardware, tiles: Tiles | None = None) -> jax.Array:
+def column_sum(
+    x: jax.Array, num_rows: jax.Array | None, hardware: Hardware, tiles: Tiles | None = None
+) -> jax.Array:
     """Sums the first `num_rows` rows of [rows, width]. `num_rows` is int32 in [0, rows]; None is all."""
     rows, width = x.shape
     tiles = tiles or Tiles()
-    fold = _fold(width, tiles.load_bytes // x.dtype.itemsize, max(tiles.align, tiles.load_bytes) // x.dtype.itemsize)
+    fold = _fold(width, tiles.load_bytes // x.dtype.itemsize)
     if rows < fold:  # less than one line
         return column_sum_xla(x, num_rows)
     lines = np.int32(rows // fold) if num_rows is None else divide(num_rows, fold)
-    total = _partial_sums(x, fold, lines, hardware, tiles).reshape(-1, width).sum(0)
+    total = vary_like(_partial_sums(x, fold, lines, hardware, tiles), x).reshape(-1, width).sum(0)
     if fold == 1 or (num_rows is None and rows % fold == 0):
         return total
     start = jnp.minimum(lines * fold, rows - fold)
@@ -52,9 +54,9 @@ def column_sum(x: jax.Array, num_rows: jax.Array | None, hardware: Hardware, til
     return total + column_sum_xla(lax.dynamic_slice_in_dim(x, start, fold), end - start, lines * fold - start)
 
 
-def _fold(width: int, vector: int, align: int) -> int:
+def _fold(width: int, vector: int) -> int:
     """The fewest rows, a power of two, that make an aligned line of nearly a whole number of strips."""
-    strip, fold = THREADS * vector, align // math.gcd(width, align)
+    strip, fold = THREADS * vector, vector // math.gcd(width, vector)
     while fold * width < strip or -(fold * width) % strip > fold * width / 20:
         fold *= 2
     return fold
@@ -97,7 +99,7 @@ def _partial_sums(x: jax.Array, fold: int, lines: Index, hardware: Hardware, til
     counts = [lines.reshape(1)] if isinstance(lines, jax.Array) else []
     return plgpu.kernel(
         column_sum_kernel,
-        out_type=output((teams, line), jnp.float32, like=x),
+        out_type=jax.ShapeDtypeStruct((teams, line), jnp.float32),
         grid=(programs,),
         grid_names=("program",),
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from pallas_kernels import masking, softmax
 from pallas_kernels.contract import Inputs, Masks, Options
@@ -17,6 +18,7 @@ def backward(
     lse: jax.Array,
     d_out: jax.Array,
     d_lse: jax.Array,
+    out_dtype: DTypeLike,
 ) -> Inputs:
     tiles = Tiles(inputs, masks, options)
     d_out = masking.zero_past(d_out, masks.query_lengths)
@@ -48,13 +50,12 @@ def backward(
 
     operands = Inputs(tiles.query, tiles.key, tiles.value, tiles.bias)
     sums = tiles.over_queries(sweep, jax.tree.map(lambda x: jnp.zeros_like(x, jnp.float32), operands))
-    gradients = Inputs(
-        query=from_groups(sums.query * options.scale),
-        key=from_groups(sums.key * options.scale),
-        value=from_groups(sums.value * boost),
-        bias=None if sums.bias is None else join_heads(sums.bias),
+    return Inputs(
+        query=from_groups(sums.query * options.scale).astype(out_dtype),
+        key=from_groups(sums.key * options.scale).astype(out_dtype),
+        value=from_groups(sums.value * boost).astype(out_dtype),
+        bias=jax.tree.map(lambda total, bias: join_heads(total).astype(bias.dtype), sums.bias, inputs.bias),
     )
-    return jax.tree.map(lambda gradient, x: gradient.astype(x.dtype), gradients, inputs)
 
 
 def _add_to_bias(total: jax.Array, tile: jax.Array, rows: Span, columns: Span) -> jax.Array:

@@ -117,7 +117,9 @@ class Tiles:
         # Dense masks and segment ids can hide a block anywhere in the band.
         irregular = self.masks.dense is not None or self.masks.query_segments is not None
         worth_asking = irregular and self.keys.count > 1
-        return _loop(self.keys, first, jnp.max(blocks.end), step_unless_hidden if worth_asking else step, state)
+        return _loop(
+            self.keys, first, jnp.max(blocks.end), step_unless_hidden if worth_asking else step, state
+        )
 
     def scores(self, rows: Span, columns: Span) -> Scores:
         key = columns.read(self.key)[:, :, 0]

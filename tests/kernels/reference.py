@@ -92,7 +92,9 @@ def split(call):
 def ours(family, call, cotangents):
     """Out, lse and every gradient, with each array argument traced."""
     arrays, options = split(call)
-    traced = {name: x for name, x in options.items() if isinstance(jax.tree.leaves(x)[0], np.ndarray | jax.Array)}
+    traced = {
+        name: x for name, x in options.items() if isinstance(jax.tree.leaves(x)[0], np.ndarray | jax.Array)
+    }
 
     def run(arrays, traced, cotangents):
         def attend(arrays):

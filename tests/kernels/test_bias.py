@@ -110,7 +110,9 @@ def test_add_bias_sums_over_the_shards_of_a_shard_map(implementation):
     devices = jax.devices()[:2]
     mesh = jax.make_mesh((len(devices),), ("rows",), (jax.sharding.AxisType.Auto,), devices=devices)
     x, bias = draw((16, 512), F32, 0), jnp.zeros(512)
-    add = jax.shard_map(jaxattn.add_bias, mesh=mesh, in_specs=(jax.P("rows"), jax.P()), out_specs=jax.P("rows"))
+    add = jax.shard_map(
+        jaxattn.add_bias, mesh=mesh, in_specs=(jax.P("rows"), jax.P()), out_specs=jax.P("rows")
+    )
     assert_is_column_sum(jax.jit(jax.grad(lambda bias: (add(x, bias) * x).sum()))(bias), x)
 
 

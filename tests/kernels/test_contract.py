@@ -45,7 +45,10 @@ CASES = {
     "more-queries-than-keys": ((1, 600, 77, 1, 1, 64, BF16), CAUSAL),
     "more-keys-than-queries": ((1, 77, 600, 1, 1, 128, BF16), CAUSAL),
     "one-query-at-the-end": ((1, 1, 300, 2, 1, 64, BF16), CAUSAL | {"query_offset": 299}),
-    "offset-for-each-row": ((3, 150, 300, 1, 1, 64, BF16), CAUSAL | {"query_offset": ints(150, -140, 2**31 - 1)}),
+    "offset-for-each-row": (
+        (3, 150, 300, 1, 1, 64, BF16),
+        CAUSAL | {"query_offset": ints(150, -140, 2**31 - 1)},
+    ),
     "offset-128": ((1, 200, 330, 1, 1, 128, F16), CAUSAL | {"query_offset": np.array(-70, np.int32)}),
     "causal-window": ((1, 640, 640, 1, 1, 64, BF16), CAUSAL | {"local_window_size": (260, 5)}),
     "two-sided-window": ((1, 300, 530, 1, 1, 128, BF16), {"local_window_size": (3, 200), "query_offset": 40}),
@@ -79,7 +82,9 @@ def test_matches_the_reference(family, name):
 
 @every_family
 def test_sinks_join_the_denominator(family):
-    check(family, **operands(1, 140, 140, 2, 1, 128, BF16), sinks=draw((2,), F32, 5), **CAUSAL, query_offset=-3)
+    check(
+        family, **operands(1, 140, 140, 2, 1, 128, BF16), sinks=draw((2,), F32, 5), **CAUSAL, query_offset=-3
+    )
 
 
 @every_family
@@ -121,16 +126,21 @@ def test_blocks_of_keys_give_exact_summands(family):
     kernels, hardware = dispatch.family(family), current_hardware()
     options = Options(hardware=hardware, scale=0.125, right=0)
     forward = jax.jit(lambda *args: kernels.forward(*args, options, F32))
-    backward = jax.jit(lambda inputs, masks, *rest: kernels.backward(inputs, masks, options, *rest))
+    backward = jax.jit(lambda inputs, masks, *rest: kernels.backward(inputs, masks, options, *rest, F32))
     halves = [
-        (Inputs(call["query"], call["key"][:, at : at + 64], call["value"][:, at : at + 64]), Masks(ints(-at)))
+        (
+            Inputs(call["query"], call["key"][:, at : at + 64], call["value"][:, at : at + 64]),
+            Masks(ints(-at)),
+        )
         for at in (0, 64)
     ]
     parts = [forward(*half) for half in halves]
     assert parts[0][0].dtype == F32
     lse = jnp.logaddexp(parts[0][1], parts[1][1])
     out = sum(out * softmax.share(part, lse).swapaxes(1, 2)[..., None] for out, part in parts).astype(BF16)
-    first, second = (backward(*half, out, lse, cotangents[0], cotangents[1].swapaxes(1, 2)) for half in halves)
+    first, second = (
+        backward(*half, out, lse, cotangents[0], cotangents[1].swapaxes(1, 2)) for half in halves
+    )
     got = {
         "out": out,
         "lse": lse.swapaxes(1, 2),
@@ -138,6 +148,8 @@ def test_blocks_of_keys_give_exact_summands(family):
         "d_key": jnp.concatenate([first.key, second.key], axis=1),
         "d_value": jnp.concatenate([first.value, second.value], axis=1),
     }
+    assert first.key.dtype == F32
+    got = {name: x if name == "lse" else x.astype(BF16) for name, x in got.items()}
     reference.assert_within_contract(got, *reference.references(call | CAUSAL, cotangents))
 
 

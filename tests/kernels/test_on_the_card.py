@@ -52,7 +52,7 @@ def test_matches_the_reference(family, name):
 
 @pytest.mark.parametrize("dim", [64, 128])
 def test_hopper_agrees_with_xla_on_every_head_and_repeats_itself(hopper, dim):
-    call = reference.operands(4, 2100, 2100, 12, 4, dim, F16) | CAUSAL | DROPOUT
+    call = reference.operands(4, 2100, 2100, 12, 12, dim, F16) | CAUSAL | DROPOUT
     cotangents = reference.cotangents_for(call["query"])
     first, again, other = (reference.ours(family, call, cotangents) for family in ("hopper", "hopper", "xla"))
     for name, got in first.items():
@@ -70,4 +70,6 @@ def test_a_bias_of_over_two_billion_elements_is_right_to_its_last_head():
     got = jaxattn.dot_product_attention(**arrays, bias=bias, implementation="xla")
     last = {name: x[:, :, 8:] for name, x in arrays.items()}
     want = jaxattn.dot_product_attention(**last, bias=rows[:, 8:] * columns[:, 8:], implementation="xla")
-    np.testing.assert_allclose(got[:, :, 8:].astype(jnp.float32), want.astype(jnp.float32), rtol=2**-7, atol=1e-4)
+    np.testing.assert_allclose(
+        got[:, :, 8:].astype(jnp.float32), want.astype(jnp.float32), rtol=2**-7, atol=1e-4
+    )

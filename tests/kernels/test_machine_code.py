@@ -1,0 +1,129 @@
+"""The kernels compile to machine code for the cards that dispatch gives them to. No GPU is needed."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxattn
+from tests.kernels import absent_gpu
+
+Shape = jax.ShapeDtypeStruct
+
+
+@pytest.fixture(scope="module")
+def on_h100():
+    with absent_gpu.process_for("H100") as run:
+        yield run
+
+
+def compile_attention(shape, kv_heads, dtype, features=False, sharding=None, **options):
+    def step(query, key, value, ids, rng):
+        more = {}
+        if features:
+            more = {"segment_ids": ids, "query_offset": ids[:, 0], "key_value_seq_lengths": ids[:, 1]}
+            more |= {
+                "local_window_size": 500,
+                "dropout_rate": 0.1,
+                "dropout_rng": rng,
+                "sinks": query[0, 0, :, 0],
+            }
+        out, pull = jax.vjp(
+            lambda *x: jaxattn.dot_product_attention(*x, **options, **more), query, key, value
+        )
+        return pull(out)
+
+    query = Shape(shape, dtype, sharding=sharding)
+    key = query.update(shape=(*shape[:2], kv_heads, shape[3]))
+    everywhere = sharding and sharding.update(spec=jax.P())
+    ids, rng = Shape(shape[:2], jnp.int32, sharding=everywhere), Shape((2,), jnp.uint32, sharding=everywhere)
+    return absent_gpu.compile_program(step, query, key, key, ids, rng)
+
+
+def attention_report(causal, *args):
+    return compile_attention(*args, is_causal=causal).as_text(), absent_gpu.take_ptxas_report()
+
+
+@pytest.mark.parametrize(
+    ("shape", "kv_heads", "dtype", "features", "causal"),
+    [
+        ((16, 1024, 12, 64), 12, "bfloat16", False, True),
+        ((2, 8192, 32, 128), 8, "bfloat16", False, True),
+        pytest.param((2, 8191, 4, 64), 2, "float16", False, False, marks=pytest.mark.slow),
+        pytest.param((1, 1, 3, 128), 3, "float16", False, False, marks=pytest.mark.slow),
+        pytest.param((2, 4100, 4, 64), 2, "bfloat16", True, True, marks=pytest.mark.slow),
+        pytest.param((2, 1000, 4, 128), 4, "float16", True, False, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_hopper_compiles_with_its_products_pipelined(on_h100, shape, kv_heads, dtype, features, causal):
+    text, ptxas = on_h100(attention_report, causal, shape, kv_heads, dtype, features)
+    assert text.count('custom_call_target="mosaic_gpu') == 2
+    for kernel in ("forward", "backward"):
+        assert re.search(rf"attention_{kernel}\w*' for 'sm_90a'", ptxas)
+    assert "Performance Loss" not in ptxas  # serialised wgmma, or an ignored register limit
+    if not features:  # a few words that live across tiles cost nothing; hoisted descriptors spill hundreds
+        assert max(map(int, re.findall(r"(\d+) bytes spill stores", ptxas))) <= 64
+
+
+def temporary_bytes(implementation, length):
+    program = compile_attention(
+        (2, length, 8, 64), 8, "bfloat16", is_causal=True, implementation=implementation
+    )
+    absent_gpu.take_ptxas_report()
+    return program.memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("implementation", ["xla", pytest.param("hopper", marks=pytest.mark.slow)])
+def test_temporary_memory_is_linear_in_the_length(on_h100, implementation):
+    short, long = (on_h100(temporary_bytes, implementation, length) for length in (4096, 40960))
+    assert 0 < long <= 10.5 * short
+
+
+def sharded_text(kind):
+    mesh = jax.make_mesh((2, 2), ("batch", "heads"), (kind,) * 2, devices=absent_gpu.devices("H100", 4))
+    sharding = jax.NamedSharding(mesh, jax.P("batch", None, "heads"))
+    text = compile_attention((4, 256, 8, 64), 4, "bfloat16", sharding=sharding, is_causal=True).as_text()
+    absent_gpu.take_ptxas_report()
+    return text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit], ids=str)
+def test_hopper_runs_on_each_shard_with_no_collective(on_h100, kind):
+    text = on_h100(sharded_text, kind)
+    kernels = [line for line in text.splitlines() if 'custom_call_target="mosaic_gpu' in line]
+    assert len(kernels) == 2
+    assert all("bf16[2,256,4,64]" in line for line in kernels)
+    assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", text)
+
+
+def bias_report():
+    def sums(count, *arrays):
+        return [jaxattn.bias_grad(x, num_rows=count) for x in arrays]
+
+    arrays = Shape((4096, 1600), "float16"), Shape((512, 50257), "bfloat16"), Shape((5000, 1), "float32")
+    absent_gpu.compile_program(sums, Shape((), jnp.int32), *arrays)
+    return absent_gpu.take_ptxas_report()
+
+
+@pytest.mark.parametrize(
+    "gpu", [pytest.param(gpu, marks=[] if gpu == "T4" else [pytest.mark.slow]) for gpu in absent_gpu.GPUS]
+)
+def test_bias_grad_compiles_from_the_t4_up(gpu):
+    with absent_gpu.process_for(gpu) as run:
+        ptxas = run(bias_report)
+    major, minor, *_ = absent_gpu.GPUS[gpu]
+    assert len(re.findall(rf"column_sum\w*' for 'sm_{major}{minor}", ptxas)) == 3
+    assert set(re.findall(r"(\d+) bytes spill stores", ptxas)) == {"0"}
+
+
+def bfloat16_attention():
+    with pytest.warns(UserWarning, match=r"(?s)No fused kernel.*capability 7\.5.*not hopper"):
+        return compile_attention((1, 1024, 4, 64), 2, "bfloat16", is_causal=True).as_text()
+
+
+def test_bfloat16_attention_compiles_for_a_t4():
+    with absent_gpu.process_for("T4") as run:
+        assert "mosaic_gpu" not in run(bfloat16_attention)
