@@ -1,6 +1,7 @@
 """A model that has been opened and checked, but whose weights have not been read yet."""
 
 import dataclasses
+import itertools
 import math
 import shutil
 from collections.abc import Callable
@@ -22,7 +23,7 @@ TOKENIZER_FILES = (
 Progress = Callable[[str, float], None]
 """Is told the stage of the work, and the share of it that is done."""
 
-_STRIP = 64  # columns; a transposing copy in strips stays in the cache
+_TILE = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,10 +117,19 @@ def copy_values(values: np.ndarray, target: np.ndarray) -> None:
         values, target = values.view(f"u{values.itemsize}"), target.view(f"u{target.itemsize}")
     with np.errstate(over="ignore", invalid="ignore"):
         if values.ndim == 2 and values.strides[0] < values.strides[1]:
-            for start in range(0, values.shape[1], _STRIP):
-                target[:, start : start + _STRIP] = values[:, start : start + _STRIP]
+            _transpose(values.T, target)
         else:
             target[...] = values
+
+
+def _transpose(values: np.ndarray, target: np.ndarray) -> None:
+    """Go through a tile that fits the cache, and is padded so that a column's values do not share a set."""
+    tile = np.empty((_TILE, _TILE + 32), values.dtype)
+    for row, column in itertools.product(*(range(0, size, _TILE) for size in values.shape)):
+        block = values[row : row + _TILE, column : column + _TILE]
+        staged = tile[: block.shape[0], : block.shape[1]]
+        staged[...] = block
+        target[column : column + _TILE, row : row + _TILE] = staged.T
 
 
 def no_progress(stage: str, done: float) -> None:

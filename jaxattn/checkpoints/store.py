@@ -32,7 +32,7 @@ MODEL_FILE = "jaxattn.json"
 
 _WEIGHTS_FOLDER = "weights"
 _PARTIAL_SAVE_NAME = "state"  # what Orbax calls the one checkpointable of a save in parts
-_BATCH_BYTES = 128 * 2**20
+_BATCH_BYTES = 160 * 2**20  # two are held at once; smaller ones cost more in Orbax's bookkeeping
 _CANNOT_WRITE = "The weights cannot be written"
 
 
@@ -56,7 +56,8 @@ def write_weights(folder: Path, weights: Iterable[tuple[str, np.ndarray]]) -> No
     """Save weights as they come. One batch goes to the disk while the next is read."""
     path = folder / _WEIGHTS_FOLDER
     context = ocp.Context()
-    context.array.saving.use_compression = False  # it would take most of the time, and save a fifth
+    context.array.saving.use_compression = False  # it would take most of the time
+    context.array.saving.ocdbt_target_data_file_size = 16 * 2**20  # many files are synced side by side
     with context:
         batches = _batches(weights)
         batch = next(batches, None)

@@ -18,6 +18,7 @@ import jaxattn
 from jaxattn import CheckpointError
 from jaxattn.checkpoints import runs, store
 from jaxattn.checkpoints.opening import open_source
+from jaxattn.checkpoints.source import copy_values
 from jaxattn.cli import convert, main
 from jaxattn.dtypes import choose_dtype
 from jaxattn.model.weights import named_weights
@@ -65,6 +66,13 @@ def test_every_bf16_bit_pattern_is_kept(dtype, tmp_path, monkeypatch):
     np.testing.assert_array_equal(np.asarray(weights["token_embedding.weight"]).view(wanted.dtype), wanted)
     assert_same_bits(weights, weights_of(source, dtype=dtype))
     assert_same_bits(weights, ocp.load(tmp_path / "out/weights"))
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])
+def test_a_matrix_of_several_tiles_is_transposed(dtype):
+    values = np.random.default_rng(0).normal(size=(1100, 513)).astype(ml_dtypes.bfloat16)
+    copy_values(values.T, target := np.empty((513, 1100), dtype))
+    assert_same_bits({"matrix": target}, {"matrix": values.T.astype(dtype)})
 
 
 def test_the_command_says_what_it_chose_and_carries_the_tokenizer(tmp_path, capsys):
