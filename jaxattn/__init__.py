@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jaxattn.attention import dot_product_attention, explain
     from jaxattn.bias import add_bias, bias_grad
     from jaxattn.checkpoints import load, save
+    from jaxattn.context_parallel import context_parallel_attention, from_zigzag, ring_attention, to_zigzag
     from jaxattn.dtypes import supports_native_bf16
     from jaxattn.errors import CheckpointError, UnsupportedError
     from jaxattn.loss_scale import scale_loss, with_loss_scale
@@ -22,12 +23,16 @@ __all__ = [
     "UnsupportedError",
     "add_bias",
     "bias_grad",
+    "context_parallel_attention",
     "dot_product_attention",
     "explain",
+    "from_zigzag",
     "load",
+    "ring_attention",
     "save",
     "scale_loss",
     "supports_native_bf16",
+    "to_zigzag",
     "with_loss_scale",
 ]
 
@@ -35,6 +40,7 @@ _MODULES = {
     "attention": ("dot_product_attention", "explain"),
     "bias": ("add_bias", "bias_grad"),
     "checkpoints": ("load", "save"),
+    "context_parallel": ("context_parallel_attention", "from_zigzag", "ring_attention", "to_zigzag"),
     "dtypes": ("supports_native_bf16",),
     "errors": ("CheckpointError", "UnsupportedError"),
     "loss_scale": ("scale_loss", "with_loss_scale"),

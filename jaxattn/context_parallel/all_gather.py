@@ -1,0 +1,60 @@
+"""Each rank gathers all keys and values, and attends to them with one call for each chunk of its queries.
+
+The backward pass gathers them again, so that only shards are kept between the passes.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Hashable
+
+import jax
+from jax import lax
+
+from jaxattn.context_parallel.layouts import Shard, from_zigzag, to_zigzag
+from jaxattn.context_parallel.partial_sums import Kernels, Result, Upstream, nothing_seen, zeros_like
+from jaxattn.context_parallel.pieces import Meeting
+from pallas_kernels.contract import Inputs, Masks, Options
+
+
+@dataclasses.dataclass(frozen=True)
+class AllGather:
+    kernels: Kernels
+    options: Options
+    axis_name: Hashable
+    zigzag: bool
+
+    def queries(self, inputs: Inputs) -> Shard:
+        place = lax.axis_size(self.axis_name), lax.axis_index(self.axis_name)
+        return Shard(inputs.query.shape[1], *place, self.zigzag)
+
+    def forward(self, inputs: Inputs, masks: Masks) -> Result:
+        inputs, meeting = self._gathered(inputs, masks)
+        work = functools.partial(self.kernels.attend, inputs)
+        return meeting.for_each_piece(work, nothing_seen(inputs.query))
+
+    def backward(self, inputs: Inputs, masks: Masks, result: Result, cotangents: Result) -> Inputs:
+        # Without the barrier XLA would reuse the forward pass's gather, and keep it alive for every layer.
+        inputs, cotangents = lax.optimization_barrier((inputs, cotangents))
+        inputs, meeting = self._gathered(inputs, masks)
+        work = functools.partial(self.kernels.differentiate, inputs, Upstream.of(result, cotangents))
+        sums = meeting.for_each_piece(work, zeros_like(inputs))
+        return Inputs(sums.query, self._scatter(sums.key), self._scatter(sums.value))
+
+    def _gathered(self, inputs: Inputs, masks: Masks) -> tuple[Inputs, Meeting]:
+        key, value, segments = jax.tree.map(self._gather, (inputs.key, inputs.value, masks.key_segments))
+        masks = masks._replace(key_segments=segments)
+        meeting = Meeting(self.queries(inputs), Shard(key.shape[1]), masks, self.options)
+        return Inputs(inputs.query, key, value), meeting
+
+    def _gather(self, x: jax.Array) -> jax.Array:
+        return gather_sequence(x, self.axis_name, zigzag=self.zigzag)
+
+    def _scatter(self, x: jax.Array) -> jax.Array:
+        x = to_zigzag(x, lax.axis_size(self.axis_name)) if self.zigzag else x
+        return lax.psum_scatter(x, self.axis_name, scatter_dimension=1, tiled=True)
+
+
+def gather_sequence(x: jax.Array, axis_name: Hashable, *, zigzag: bool) -> jax.Array:
+    """The whole sequence, in natural order."""
+    x = lax.all_gather(x, axis_name, axis=1, tiled=True)
+    return from_zigzag(x, lax.axis_size(axis_name)) if zigzag else x

@@ -1,0 +1,159 @@
+"""Which positions each shard holds, and the moves between the two orders.
+
+A chunk is a run of consecutive positions. A contiguous shard is one chunk. In zigzag order the sequence
+has 2n chunks and shard r holds r and 2n - 1 - r, so that under a causal mask all have the same work.
+Either way a shard's positions ascend.
+"""
+
+import dataclasses
+import numbers
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxattn.errors import InputError
+from pallas_kernels import masking
+from pallas_kernels.masking import Index
+
+LAYOUTS = ("contiguous", "zigzag")
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """Shard `rank` of `count`, each of `length` positions."""
+
+    length: int
+    count: int = 1
+    rank: Index = 0
+    zigzag: bool = False
+
+    @property
+    def chunks(self) -> int:
+        return 2 if self.zigzag else 1
+
+    @property
+    def chunk_length(self) -> int:
+        return self.length // self.chunks
+
+    def whole(self) -> "Span":
+        return Span(self, 0, self.chunks)
+
+    def chunk(self, index: Index) -> "Span":
+        return Span(self, index, 1)
+
+    def position_of(self, chunk: Index) -> Index:
+        """Where one of its chunks starts in the whole sequence."""
+        return masking.select(chunk == 0, self.rank, 2 * self.count - 1 - self.rank) * self.chunk_length
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """`chunks` chunks of a shard, from its chunk `first`."""
+
+    shard: Shard
+    first: Index
+    chunks: int
+
+    @property
+    def length(self) -> int:
+        return self.chunks * self.shard.chunk_length
+
+    @property
+    def position(self) -> Index:
+        return self.shard.position_of(self.first)
+
+    def count_below(self, limit: jax.Array) -> jax.Array:
+        """A global length as a local one."""
+        starts = (self.shard.position_of(self.first + i) for i in range(self.chunks))
+        return sum(jnp.clip(jnp.maximum(limit, 0) - start, 0, self.shard.chunk_length) for start in starts)  # type: ignore[return-value]
+
+    def read(self, x: jax.Array, axis: int = 1) -> jax.Array:
+        if self.length == x.shape[axis]:
+            return x
+        return lax.dynamic_slice_in_dim(x, self.first * self.shard.chunk_length, self.length, axis)
+
+    def write(self, x: jax.Array, part: jax.Array, axis: int = 1) -> jax.Array:
+        if self.length == x.shape[axis]:
+            return part
+        return lax.dynamic_update_slice_in_dim(x, part, self.first * self.shard.chunk_length, axis)
+
+    def add(self, x: jax.Array, part: jax.Array) -> jax.Array:
+        return self.write(x, self.read(x) + part)
+
+
+def to_zigzag[A: (np.ndarray, jax.Array)](x: A, shards: int, *, axis: int = 1) -> A:
+    """Reorders a global array so that splitting `axis` evenly gives each shard its two zigzag chunks.
+
+    Tokens 0..7 become 0 1 6 7 2 3 4 5 for 2 shards. Reorder tokens, labels, positions and segment ids
+    alike, once, before they are sharded. A NumPy array stays one.
+
+    Raises:
+        ValueError: the length is no multiple of 2 x `shards`.
+    """
+    return _take_chunks(x, _zigzag_order(shards), axis)
+
+
+def from_zigzag[A: (np.ndarray, jax.Array)](x: A, shards: int, *, axis: int = 1) -> A:
+    """Undoes `to_zigzag`."""
+    return _take_chunks(x, np.argsort(_zigzag_order(shards)), axis)
+
+
+def deal_zigzag(x: jax.Array, axis_name: Hashable) -> jax.Array:
+    """Inside `shard_map`, turns contiguous shards into zigzag ones. Each chunk moves once."""
+    halves = jnp.split(x, 2, axis=1)
+    arrived = [lax.ppermute(half, axis_name, _moves(axis_name, i)) for i, half in enumerate(halves)]
+    return jnp.concatenate(_swapped_on_odd_ranks(arrived, axis_name), axis=1)
+
+
+def collect_zigzag(x: jax.Array, axis_name: Hashable) -> jax.Array:
+    """Undoes `deal_zigzag`."""
+    halves = _swapped_on_odd_ranks(jnp.split(x, 2, axis=1), axis_name)
+    back = [[move[::-1] for move in _moves(axis_name, i)] for i in range(2)]
+    return jnp.concatenate([lax.ppermute(halves[i], axis_name, back[i]) for i in range(2)], axis=1)
+
+
+def _moves(axis_name: Hashable, half: int) -> list[tuple[int, int]]:
+    count = lax.axis_size(axis_name)
+    return [(rank, min(2 * rank + half, 2 * count - 1 - 2 * rank - half)) for rank in range(count)]
+
+
+def _swapped_on_odd_ranks(pair: list[jax.Array], axis_name: Hashable) -> list[jax.Array]:
+    """A zigzag shard has an even and an odd chunk. On an odd rank the odd one comes first."""
+    odd = lax.axis_index(axis_name) % 2 == 1
+    return [jnp.where(odd, pair[1], pair[0]), jnp.where(odd, pair[0], pair[1])]
+
+
+def _zigzag_order(shards: int) -> np.ndarray:
+    if not isinstance(shards, numbers.Integral) or shards < 1:
+        raise InputError(f"shards is {shards!r}; pass the size of the mesh axis, an int of 1 or more.")
+    return np.stack([np.arange(shards), np.arange(2 * shards - 1, shards - 1, -1)], axis=1).ravel()
+
+
+def _take_chunks(x: Any, order: np.ndarray, axis: int) -> Any:
+    x, chunks = x if isinstance(x, jax.Array) else np.asarray(x), len(order)
+    if not -x.ndim <= axis < x.ndim:
+        raise InputError(f"axis is {axis}, and the array has shape {x.shape}; pass the axis of its length.")
+    if chunks == 2:  # one shard holds everything, in natural order
+        return x
+    axis, length = axis % x.ndim, x.shape[axis]
+    if length % chunks:
+        below = length - length % chunks
+        raise InputError(
+            f"Zigzag order over {chunks // 2} shards needs a length that is a multiple of {chunks}, "
+            f"not {length}; the nearest that would fit: {f'{below} or ' if below else ''}{below + chunks}."
+        )
+    if isinstance(x, np.ndarray):
+        parts = np.split(x, chunks, axis)
+        return np.concatenate([parts[i] for i in order], axis)
+    sharding = jax.typeof(x).sharding
+    if sharding.spec[axis] is None:
+        pieces = jnp.split(x, chunks, axis)
+        return jnp.concatenate([pieces[i] for i in order], axis)
+    # A length that is split over an Explicit axis cannot be cut into chunks where it lies.
+    placed = sharding if isinstance(x, jax.core.Tracer) else x.sharding
+    joined = jax.P(*(None if i == axis else names for i, names in enumerate(sharding.spec)))
+    return jax.reshard(_take_chunks(jax.reshard(x, placed.update(spec=joined)), order, axis), placed)

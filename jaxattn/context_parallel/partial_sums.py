@@ -1,0 +1,114 @@
+"""Runs one piece on a kernel family, and folds what it gives into float32 running results."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxattn import dispatch, sharding
+from jaxattn.context_parallel.pieces import Piece
+from jaxattn.sharding import INPUTS, MASKS, RESULT
+from pallas_kernels import softmax
+from pallas_kernels.contract import Inputs, Masks, Options
+
+type Result = tuple[jax.Array, jax.Array]  # out, lse
+
+
+class Upstream(NamedTuple):
+    """What each piece's backward pass needs to know of the whole softmax."""
+
+    lse: jax.Array
+    delta: jax.Array
+    d_out: jax.Array
+
+    @classmethod
+    def of(cls, result: Result, cotangents: Result) -> "Upstream":
+        return cls(result[1], softmax.backward_rows(*result, *cotangents)[1], cotangents[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """A family's two passes, on whole calls and on pieces."""
+
+    family: str
+
+    def forward(self, inputs: Inputs, masks: Masks, options: Options, dtype: DTypeLike) -> Result:
+        def run(inputs: Inputs, masks: Masks) -> Result:
+            return dispatch.family(self.family).forward(inputs, masks, options, dtype)
+
+        return self._on_shards(run, (INPUTS, MASKS), RESULT, inputs, masks)
+
+    def backward(
+        self,
+        inputs: Inputs,
+        masks: Masks,
+        options: Options,
+        result: Result,
+        cotangents: Result,
+        dtype: DTypeLike,
+    ) -> Inputs:
+        def run(inputs: Inputs, masks: Masks, result: Result, cotangents: Result) -> Inputs:
+            return dispatch.family(self.family).backward(inputs, masks, options, *result, *cotangents, dtype)
+
+        layouts = INPUTS, MASKS, RESULT, RESULT
+        return self._on_shards(run, layouts, INPUTS, inputs, masks, result, cotangents)
+
+    def attend(self, inputs: Inputs, piece: Piece, so_far: Result | None) -> Result:
+        """`so_far` with this piece merged in. None stands for nothing yet, before a piece of all rows."""
+        part = self.forward(*_operands(inputs, piece), piece.options, jnp.float32)
+        if so_far is None:
+            return part
+        (out, lse), rows = so_far, piece.rows
+        new_out, new_lse = merge((rows.read(out), rows.read(lse, 2)), part)
+        return rows.write(out, new_out), rows.write(lse, new_lse, 2)
+
+    def differentiate(self, inputs: Inputs, upstream: Upstream, piece: Piece, sums: Inputs | None) -> Inputs:
+        """`sums` with this piece's gradients added. None stands for zeros, before a piece that is all."""
+        rows, columns = piece.rows, piece.columns
+        d_out = rows.read(upstream.d_out)
+        # Delta is the same for every piece. It enters as a cotangent of lse, so `out` is not read again.
+        result = jnp.zeros_like(d_out), rows.read(upstream.lse, 2)
+        cotangents = d_out, -rows.read(upstream.delta, 2)
+        part = self.backward(*_operands(inputs, piece), piece.options, result, cotangents, jnp.float32)
+        if sums is None:
+            return part
+        return Inputs(
+            rows.add(sums.query, part.query),
+            columns.add(sums.key, part.key),
+            columns.add(sums.value, part.value),
+        )
+
+    def _on_shards(self, run: Callable[..., Any], layouts: Any, result: Any, *operands: Any) -> Any:
+        """XLA partitions the xla family over the mesh's Auto axes by itself."""
+        if self.family == "xla":
+            return run(*operands)
+        return sharding.over_auto_axes(run, layouts, result, *operands)
+
+
+def merge(first: Result, second: Result) -> Result:
+    """Attention over the keys of both."""
+    # Shares of the larger lse sum to 1 when normalised; shares of a rounded total would not.
+    top = jnp.maximum(first[1], second[1])
+    shares = softmax.share(first[1], top), softmax.share(second[1], top)
+    total = shares[0] + shares[1]
+    weights = [(share / jnp.maximum(total, 1.0)).swapaxes(1, 2)[..., None] for share in shares]
+    return first[0] * weights[0] + second[0] * weights[1], top + jnp.log(total)
+
+
+def nothing_seen(query: jax.Array) -> Result:
+    out = jnp.zeros_like(query, jnp.float32)
+    return out, out[..., 0].swapaxes(1, 2) - jnp.inf
+
+
+def zeros_like[T](arrays: T) -> T:
+    return jax.tree.map(lambda x: jnp.zeros_like(x, jnp.float32), arrays)
+
+
+def _operands(inputs: Inputs, piece: Piece) -> tuple[Inputs, Masks]:
+    rows, columns, masks = piece.rows, piece.columns, piece.masks
+    offset = jax.tree.map(lambda x: jnp.broadcast_to(x, inputs.query.shape[:1]), masks.query_offset)
+    cut = Inputs(rows.read(inputs.query), columns.read(inputs.key), columns.read(inputs.value))
+    return cut, masks._replace(query_offset=offset)

@@ -1,0 +1,141 @@
+"""Cuts the meeting of a shard of queries and a block of keys into kernel calls, and skips hidden ones.
+
+A kernel takes one band of diagonals and one run of dropout indices. In general that means a call for each
+pair of chunks, at a traced offset. Full and causal masks do with one call whose mask is static:
+
+                      own block    from an earlier rank         from a later rank
+    full              unmasked     unmasked                     unmasked
+    causal            causal       unmasked                     nothing
+    causal, zigzag    causal       all queries, first chunk     second chunk, all keys
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxattn.context_parallel.layouts import Shard, Span
+from pallas_kernels import masking
+from pallas_kernels.contract import Masks, Options
+from pallas_kernels.masking import MAX_POSITION, Index
+
+
+class Piece(NamedTuple):
+    """One kernel call. Its masks count from its own first query and key."""
+
+    rows: Span
+    columns: Span
+    masks: Masks
+    options: Options
+
+    def is_visible(self) -> jax.Array:
+        """False only if no query of any batch row sees a key."""
+        size = self.rows.length, self.columns.length
+        blocks = masking.band(self.masks, self.options, *size).blocks(0, *size)
+        visible = jnp.asarray(blocks.first < blocks.end)
+        if self.masks.query_segments is not None and self.masks.key_segments is not None:
+            blocks = masking.segment_blocks(self.masks.query_segments, self.masks.key_segments, *size)
+            visible &= (blocks.first < blocks.end)[:, 0]
+        return visible.any()
+
+    def is_inside_band(self) -> jax.Array:
+        size = self.rows.length, self.columns.length
+        band = masking.band(Masks(query_offset=self.masks.query_offset), self.options, *size)
+        return ~jnp.asarray(band.blocks(0, *size).needs_mask(0)).any()
+
+    def without_band(self) -> "Piece":
+        return self._replace(
+            masks=self.masks._replace(query_offset=None),
+            options=dataclasses.replace(self.options, left=None, right=None),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Meeting:
+    """`masks` holds these two shards' segment ids; its offset, lengths and dropout seeds are global."""
+
+    queries: Shard
+    keys: Shard
+    masks: Masks
+    options: Options
+
+    def own_piece(self) -> Piece | None:
+        """For keys of the queries' own rank: one call that covers the meeting, if there is one."""
+        if not (self._is_regular() or (self._is_aligned() and not self.queries.zigzag)):
+            return None
+        piece = self._piece(self.queries.whole(), self.keys.whole())
+        return piece._replace(masks=piece.masks._replace(query_offset=None))
+
+    def for_each_piece[T](self, work: Callable[[Piece, T], T], state: T) -> T:
+        """Runs `work` on the pieces that may be visible. Not for a meeting that has an `own_piece`."""
+        if not self._is_regular():
+            return self._for_each_chunk_pair(work, state)
+        queries, keys = self.queries, self.keys
+        if self.options.right is None:
+            spans, choice = [(queries.whole(), keys.whole())], 1
+        elif queries.zigzag:
+            spans = [(queries.whole(), keys.chunk(0)), (queries.chunk(1), keys.whole())]
+            choice = masking.select(keys.rank < queries.rank, 1, 2)
+        else:
+            spans, choice = [(queries.whole(), keys.whole())], masking.select(keys.rank < queries.rank, 1, 0)
+        pieces = [self._piece(*pair).without_band() for pair in spans]
+        masks = self.masks
+        if any(x is not None for x in (masks.query_lengths, masks.key_lengths, masks.query_segments)):
+            for number, piece in enumerate(pieces, 1):
+                choice = jnp.where((choice == number) & ~piece.is_visible(), 0, choice)
+        return _run_one(choice, pieces, work, state)
+
+    def _for_each_chunk_pair[T](self, work: Callable[[Piece, T], T], state: T) -> T:
+        def one_pair(pair: Index, state: T) -> T:
+            row, column = divmod(pair, self.keys.chunks)
+            piece = self._piece(self.queries.chunk(row), self.keys.chunk(column))
+            pieces, choice = [piece], jnp.int32(1)
+            left, right = self.options.left, self.options.right
+            if left is None or right is None or left + right + 2 >= piece.rows.length + piece.columns.length:
+                # A kernel balances its work by the static mask, so tell it when there is none.
+                pieces, choice = [piece, piece.without_band()], jnp.where(piece.is_inside_band(), 2, 1)
+            if left is None and right is None:
+                pieces, choice = [piece.without_band()], jnp.int32(1)
+            return _run_one(jnp.where(piece.is_visible(), choice, 0), pieces, work, state)
+
+        pairs = self.queries.chunks * self.keys.chunks
+        if pairs == 1:
+            return one_pair(0, state)
+        return lax.fori_loop(jnp.int32(0), jnp.int32(pairs), one_pair, state)
+
+    def _is_aligned(self) -> bool:
+        return self.masks.query_offset is None and all(
+            getattr(self.queries, name) == getattr(self.keys, name) for name in ("length", "count")
+        )
+
+    def _is_regular(self) -> bool:
+        """Whether the table at the top applies."""
+        if self.options.left is not None or (self.queries.zigzag and self.options.dropout_rate):
+            return False
+        return self.options.right is None or (self.options.right == 0 and self._is_aligned())
+
+    def _piece(self, rows: Span, columns: Span) -> Piece:
+        masks = self.masks
+        offset = jnp.zeros((), jnp.int32) if masks.query_offset is None else masks.query_offset
+        offset = jnp.clip(offset, -MAX_POSITION, MAX_POSITION) + (rows.position - columns.position)
+        # The first and third word of a seed are the indices of the first query and the first key.
+        shift = jnp.stack([jnp.asarray(x, jnp.int32) for x in (rows.position, 0, columns.position, 0)])
+        local = Masks(
+            query_offset=offset,
+            query_lengths=jax.tree.map(rows.count_below, masks.query_lengths),
+            key_lengths=jax.tree.map(columns.count_below, masks.key_lengths),
+            query_segments=jax.tree.map(rows.read, masks.query_segments),
+            key_segments=jax.tree.map(columns.read, masks.key_segments),
+            dropout_seeds=jax.tree.map(lambda seeds: seeds + shift.astype(jnp.uint32), masks.dropout_seeds),
+        )
+        return Piece(rows, columns, local, self.options)
+
+
+def _run_one[T](choice: Index, pieces: list[Piece], work: Callable[[Piece, T], T], state: T) -> T:
+    """Runs the piece that `choice` counts to from 1, or none for 0."""
+    branches = [lambda state: state, *(functools.partial(work, piece) for piece in pieces)]
+    return branches[choice](state) if isinstance(choice, int) else lax.switch(choice, branches, state)

@@ -1,0 +1,190 @@
+"""The entries for a caller inside `shard_map`, whose arrays are this device's shards."""
+
+import inspect
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxattn import arguments, dispatch, sharding
+from jaxattn.arguments import Call
+from jaxattn.context_parallel import ulysses, vjp
+from jaxattn.context_parallel.all_gather import AllGather
+from jaxattn.context_parallel.layouts import LAYOUTS
+from jaxattn.context_parallel.partial_sums import Kernels, Result
+from jaxattn.context_parallel.ring import MeshLinks, Ring
+from jaxattn.errors import InputError
+from jaxattn.hardware import current_hardware
+from jaxattn.sharding import INPUTS, MASKS, RESULT
+from pallas_kernels import dropout
+from pallas_kernels.contract import Inputs, Masks
+from pallas_kernels.masking import MAX_POSITION
+from pallas_kernels.varying import vary_like, vary_together
+
+STRATEGIES = ("ring", "all_gather", "ulysses")
+
+_LENGTHS = ("query_seq_lengths", "key_value_seq_lengths")
+_PARSED = [
+    name for name, x in inspect.signature(arguments.parse).parameters.items() if x.kind == x.KEYWORD_ONLY
+]
+
+
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    layout: str = "contiguous",
+    **options: Any,
+) -> Any:
+    """Attention over a sequence that is split along `axis_name`. Call it inside `shard_map`.
+
+    Keys and values pass round the ring while the kernels run, and are never whole on one device.
+
+    Args:
+        query: this device's [batch, queries, heads, dim].
+        key: this device's [batch, keys, kv_heads, dim].
+        value: like `key`.
+        axis_name: the mesh axis that splits the sequence.
+        layout: "contiguous", or "zigzag" for arrays that went through `to_zigzag`, which balances
+            causal work.
+        **options: those of `dot_product_attention`, less `bias` and `mask`. `segment_ids` are local
+            shards. Lengths, windows and `query_offset` are global, and `dropout_rng` is the same on
+            every device of the ring.
+
+    Returns:
+        This device's shard of the output, and with `return_residual` that of the log-sum-exp.
+
+    Raises:
+        ValueError: an argument is wrong.
+        UnsupportedError: the named implementation cannot take the call.
+    """
+    return attend_shards(query, key, value, axis_name=axis_name, strategy="ring", layout=layout, **options)
+
+
+def attend_shards(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    strategy: str,
+    layout: str,
+    batch_axis_name: Hashable | None = None,
+    implementation: str | None = None,
+    return_residual: bool = False,
+    **options: Any,
+) -> Any:
+    """`ring_attention` for any strategy. With `batch_axis_name`, dropout counts batch rows globally."""
+    check_options(strategy, options)
+    if layout not in LAYOUTS:
+        raise InputError(f"layout is {layout!r}; use one of {', '.join(LAYOUTS)}.")
+    call = _parse_shards(query, key, value, _axis_size("axis_name", axis_name), layout, options)
+    if batch_axis_name is not None and _axis_size("batch_axis_name", batch_axis_name) > 1:
+        call = _with_global_batch(call, batch_axis_name, options.get("dropout_rng"))
+    result = attend_call(call, axis_name, strategy, implementation, zigzag=layout == "zigzag")
+    return as_returned(result, jnp.shape(query), return_residual=return_residual)
+
+
+def check_options(strategy: str, options: dict[str, Any]) -> None:
+    if strategy not in STRATEGIES:
+        raise InputError(f"strategy is {strategy!r}; use one of {', '.join(STRATEGIES)}.")
+    for name, value in options.items():
+        if name in ("bias", "mask"):
+            if value is not None:
+                raise InputError(
+                    f"Context parallelism takes no {name}, which would span all queries and keys; "
+                    "describe the mask with is_causal, local_window_size, lengths and segment_ids."
+                )
+        elif name not in _PARSED:
+            known = ", ".join(sorted([*_PARSED, "implementation", "return_residual"]))
+            raise InputError(f"Context parallelism has no option {name!r}; it takes {known}.")
+
+
+def attend_call(
+    call: Call, axis_name: Hashable, strategy: str, implementation: str | None, *, zigzag: bool
+) -> Result:
+    """`call` holds shards of the inputs and the segment ids, and is otherwise global."""
+    count = lax.axis_size(axis_name)
+
+    def on_this_device(inputs: Inputs, sinks: jax.Array | None, masks: Masks) -> Result:
+        if count > 1:
+            inputs = vary_like(inputs, lax.axis_index(axis_name))
+        local = Call(*vary_together((inputs, sinks, masks)), call.options)
+        if by_heads := strategy == "ulysses" and count > 1:
+            local = ulysses.split_by_heads(local, axis_name, zigzag=zigzag)
+        passes = _passes(local, axis_name, strategy, implementation, zigzag=zigzag)
+        result = vjp.attend(passes, local.inputs, local.sinks, local.masks)
+        return ulysses.split_by_sequence(result, axis_name, zigzag=zigzag) if by_heads else result
+
+    return sharding.over_explicit_axes(on_this_device, (INPUTS, "h", MASKS), RESULT, *call[:3])
+
+
+def as_returned(result: Result, query_shape: tuple[int, ...], *, return_residual: bool) -> Any:
+    out, lse = result[0].reshape(query_shape), result[1]
+    return (out, lse.swapaxes(1, 2).reshape(query_shape[:-1])) if return_residual else out
+
+
+def _passes(
+    call: Call, axis_name: Hashable, strategy: str, implementation: str | None, *, zigzag: bool
+) -> vjp.Strategy:
+    count, inputs, options = lax.axis_size(axis_name), call.inputs, call.options
+    if strategy == "all_gather":  # a family may refuse the size of the gathered keys
+        batch, keys, *rest = inputs.key.shape
+        gathered: Any = jax.ShapeDtypeStruct((batch, keys * count, *rest), inputs.key.dtype)
+        inputs = inputs._replace(key=gathered, value=gathered)
+    kernels = Kernels(dispatch.choose(inputs, call.masks, options, implementation))
+    if count == 1 or strategy == "ulysses":
+        return vjp.Unsplit(kernels, options, inputs.query.dtype if call.sinks is None else jnp.float32)
+    if strategy == "all_gather":
+        return AllGather(kernels, options, axis_name, zigzag)
+    return Ring(kernels, options, MeshLinks(axis_name), zigzag)
+
+
+def _axis_size(argument: str, axis_name: Hashable) -> int:
+    try:
+        return lax.axis_size(axis_name)
+    except NameError:
+        manual = jax.sharding.get_abstract_mesh().manual_axes
+        found = f"the enclosing shard_map has the axes {manual}" if manual else "this is outside shard_map"
+        raise InputError(
+            f"{argument} is {axis_name!r}, but {found}. Call this inside a shard_map over that axis, "
+            "or give global arrays to context_parallel_attention."
+        ) from None
+
+
+def _parse_shards(query: Any, key: Any, value: Any, count: int, layout: str, options: dict[str, Any]) -> Call:
+    hardware = current_hardware(query, key, value)
+    lengths = {name: options.get(name) for name in _LENGTHS}
+    call = arguments.parse(hardware, query, key, value, **options | dict.fromkeys(_LENGTHS))
+    whole = []
+    for name, x in (("query", call.inputs.query), ("key", call.inputs.key)):
+        batch, length = x.shape[:2]
+        if layout == "zigzag" and count > 1 and length % 2:
+            fitting = " or ".join(str(n * count) for n in (length - 1, length + 1) if n)
+            raise InputError(
+                f"A zigzag shard is two equal chunks, but {name} has {length} positions on each of {count} "
+                f"devices, {length * count} in all; the nearest global length that would fit: {fitting}."
+            )
+        if length * count > MAX_POSITION:
+            raise InputError(f"{name} has {length * count} positions in all; keep it below 2**30.")
+        whole.append(jnp.zeros((batch, length * count, 1, 1), jnp.float32))
+    # Lengths are global, so they are checked against stand-ins of the global length.
+    checked = arguments.parse(hardware, whole[0], whole[1], whole[1], **lengths).masks
+    masks = call.masks._replace(query_lengths=checked.query_lengths, key_lengths=checked.key_lengths)
+    return call._replace(masks=masks)
+
+
+def _with_global_batch(call: Call, batch_axis_name: Hashable, rng: Any) -> Call:
+    if call.masks.dropout_seeds is None:
+        return call
+    (batch, _, heads, _), offset = call.inputs.query.shape, call.masks.query_offset
+    first_batch = lax.axis_index(batch_axis_name) * batch
+    seeds = dropout.seeds(
+        rng, batch, heads, first_batch=first_batch, first_query=0 if offset is None else offset
+    )
+    return call._replace(masks=call.masks._replace(dropout_seeds=seeds))
