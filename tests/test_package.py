@@ -27,9 +27,9 @@ LAYERS = [
     ["jaxattn.checkpoints", "jaxattn.tokenizer"],
     ["jaxattn.model"],
     ["jaxattn.attention", "jaxattn.arguments", "jaxattn.bias", "jaxattn.loss_scale"],
-    ["jaxattn.dispatch", "jaxattn.dtypes"],
+    ["jaxattn.dispatch", "jaxattn.dtypes", "jaxattn.sharding"],
     ["jaxattn.hardware"],
-    ["jaxattn.errors", "jaxattn.varying"],
+    ["jaxattn.errors"],
     ["pallas_kernels"],
 ]
 FAMILIES = {"hopper", "turing", "triton", "xla", "cudnn"}

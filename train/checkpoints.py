@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import optax
-import orbax.checkpoint.experimental.v1 as ocp
+from orbax.checkpoint import v1 as ocp
 
 from jaxattn.checkpoints import runs
 from jaxattn.checkpoints.files import quoted, read_json, write_json

@@ -11,13 +11,14 @@ def run(tmp_path):
 
 
 @pytest.fixture(scope="package", autouse=True)
-def _compile_each_program_once(tmp_path_factory):
-    """Dozens of runs here take the same step, and compiling it is most of their time."""
+def _compile_quickly(tmp_path_factory):
+    """Compiling is most of a tiny run's time. The tests that start a process compile as users do."""
     settings = {
+        "jax_disable_most_optimizations": True,
         "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
         "jax_persistent_cache_min_compile_time_secs": 0,
     }
-    before = {name: getattr(jax.config, name) for name in settings}
+    before = {name: jax.config.values[name] for name in settings}
 
     def apply(values):
         for name, value in values.items():

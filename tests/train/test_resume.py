@@ -6,15 +6,13 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
 
-import orbax.checkpoint.experimental.v1 as ocp
 import pytest
+from orbax.checkpoint import v1 as ocp
 
 from jaxattn_train.metrics import MetricsLog, logged_steps
-from tests.train.tiny import TEXT, TinyRun
+from tests.train.tiny import TEXT, TinyRun, run_process, start_process
 
 FLAGS = ("--model.dropout", 0.1, "--accumulation-steps", 2)
 
@@ -80,7 +78,6 @@ def test_float16_recovers_from_a_high_scale_and_resumes_with_its_counters(tmp_pa
     assert broken.rows() == rows
 
 
-@pytest.mark.slow
 def test_a_run_moves_between_dtypes_and_goes_further(finished, unbroken):
     out = finished.train("--steps", 22, "--dtype", "float16").out
     assert "steps: was 20, now 22" in out
@@ -163,23 +160,20 @@ def test_a_file_is_no_run_folder(run):
 
 
 @pytest.mark.slow
-def test_a_live_run_keeps_others_out_and_after_a_kill_resumes_to_the_bit(run, unbroken):
-    # It has far to go, so it is alive until killed; the decay ends where the unbroken run's does.
-    endless = [*run.argv, "--steps", 10**6, "--optimizer.decay-steps", 20, "--save-every", 12]
-    endless += ["--keep-checkpoints", 10**6]
-    argv = [sys.executable, "-m", "jaxattn", *map(str, endless)]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    with subprocess.Popen(argv, env=environment, stdout=subprocess.DEVNULL) as process:
+def test_a_live_run_keeps_others_out_and_after_a_kill_resumes_to_the_bit(tmp_path_factory):
+    flags = (*FLAGS, "--optimizer.decay-steps", 20, "--save-every", 12)
+    whole, broken = (TinyRun(tmp_path_factory.mktemp("process"), *flags) for _ in range(2))
+    with start_process(*broken.argv, "--steps", 10**6) as process:
         try:
-            while logged_steps(run.folder) < 24:
+            while logged_steps(broken.folder) < 26:
                 assert process.poll() is None
                 time.sleep(0.01)
             process.send_signal(signal.SIGSTOP)
-            assert "Another run is writing" in run.train(status=2).err
+            assert "Another run is writing" in broken.train(status=2).err
         finally:
             process.kill()
-    reached = logged_steps(run.folder)
-    run.train("--steps", reached + 2, "--optimizer.decay-steps", 20, "--save-every", 0)
-    rows = run.rows()
-    assert [row["step"] for row in rows] == list(range(1, reached + 3))
-    assert rows[:20] == unbroken.rows()
+    steps = logged_steps(broken.folder) + 5
+    assert "Resuming from step" in run_process(*broken.argv, "--steps", steps)
+    run_process(*whole.argv, "--steps", steps)
+    assert len(whole.rows()) == steps
+    assert broken.rows() == whole.rows()

@@ -15,7 +15,7 @@ from jaxattn_train.command import parse_arguments
 from jaxattn_train.config import LossScaleConfig
 from jaxattn_train.divergence import PATIENCE, DivergedError, DivergenceWatch
 from jaxattn_train.job import Job
-from tests.train.tiny import TEXT, command, write_llmc
+from tests.train.tiny import TEXT, run_process, write_llmc
 
 
 def test_it_learns_a_text_reports_on_it_and_then_leaves_the_run_alone(run):
@@ -155,8 +155,7 @@ def test_overflowing_gradients_stop_a_run_only_when_the_scale_cannot_fall(config
 
 @pytest.mark.slow
 def test_the_default_preset_learns_to_spell(tmp_path):
-    result = command("train", "--out", tmp_path)
-    assert result.status == 0
+    out = run_process("train", "--out", tmp_path)
     last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
     assert last["step"] == parse_arguments([]).steps
     assert last["val_loss"] < 1.6
@@ -164,5 +163,5 @@ def test_the_default_preset_learns_to_spell(tmp_path):
     from pydoc_data.topics import topics
 
     known = set(re.findall("[a-z]{3,}", " ".join(topics.values())))
-    words = re.findall("[a-z]{3,}", result.out.partition("Sample:")[2])
+    words = re.findall("[a-z]{3,}", out.partition("Sample:")[2])
     assert sum(word in known for word in words) > 0.6 * len(words) > 10

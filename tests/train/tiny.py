@@ -5,6 +5,8 @@ import dataclasses
 import io
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -60,6 +62,19 @@ def command(*argv):
         except SystemExit as stop:
             status = stop.code
     return Result(status, out.getvalue(), err.getvalue())
+
+
+def start_process(*argv):
+    words = [sys.executable, "-m", "jaxattn", *map(str, argv)]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    return subprocess.Popen(words, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def run_process(*argv):
+    with start_process(*argv) as process:
+        out, _ = process.communicate()
+    assert process.returncode == 0
+    return out
 
 
 class TinyRun:
