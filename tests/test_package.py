@@ -26,6 +26,7 @@ LAYERS = [
     ["jaxattn.cli", "jaxattn.__main__"],
     ["jaxattn.checkpoints", "jaxattn.tokenizer"],
     ["jaxattn.model"],
+    ["jaxattn.context_parallel"],
     ["jaxattn.attention", "jaxattn.arguments", "jaxattn.bias", "jaxattn.loss_scale"],
     ["jaxattn.dispatch", "jaxattn.dtypes", "jaxattn.sharding"],
     ["jaxattn.hardware"],
