@@ -1,0 +1,79 @@
+"""Results as Markdown tables, and their place in the docs."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.cases import ATTENTION, COLUMN_SUMS, Case
+from benchmarks.harness import Result
+from benchmarks.jax_contenders import OURS
+
+# Relative errors above these are wrong results, not rounding.
+ATTENTION_TOLERANCE, SUM_TOLERANCE = 1e-2, 1e-5
+PASSES = (False, True)  # without and with the backward
+PEERS = ("cuDNN", "tokamax Mosaic", "tokamax Triton", "PyTorch")
+SUM_BYTES = {f"{rows} x {width}": rows * width * 2 + width * 4 for rows, width in COLUMN_SUMS}
+
+
+def problem(result: Result) -> str | None:
+    """Why a result does not count."""
+    tolerance = SUM_TOLERANCE if result.case in SUM_BYTES else ATTENTION_TOLERANCE
+    if result.error is not None and result.error > tolerance:
+        return f"wrong by {result.error:.1e}"
+    return result.failure
+
+
+def tables(results: Sequence[Result]) -> str:
+    def seconds(case: str, name: str, backward: bool = False) -> float:
+        for result in results:
+            if (result.case, result.backward) == (case, backward) and result.name.startswith(name):
+                return math.nan if result.timing is None or problem(result) else result.timing.seconds
+        return math.nan
+
+    def lead(case: str, peers: Sequence[str], backward: bool = False) -> float:
+        times = [time for peer in peers if not math.isnan(time := seconds(case, peer, backward))]
+        return min(times, default=math.nan) / seconds(case, OURS, backward)
+
+    def rates(case: Case, name: str) -> str:
+        return " / ".join(_number(case.operations(b) / seconds(case.name, name, b) / 1e12, 0) for b in PASSES)
+
+    families = {result.case: result.name.split()[1] for result in results if result.name.startswith(OURS)}
+    attention = [
+        [
+            case.name,
+            families[case.name],
+            *(rates(case, name) for name in (OURS, *PEERS)),
+            " / ".join(_number(lead(case.name, PEERS, backward), 2) for backward in PASSES),
+        ]
+        for case in ATTENTION
+        if case.name in families
+    ]
+    sums = [
+        [
+            case,
+            *(_number(size / seconds(case, name) / 1e9, 0) for name in (OURS, "XLA")),
+            _number(lead(case, ["XLA"]), 2),
+        ]
+        for case, size in SUM_BYTES.items()
+        if case in families
+    ]
+    return _table(
+        "Attention in TFLOP/s, forward / forward + backward:",
+        ["Case", "Family", OURS, *PEERS, "Over the fastest peer"],
+        attention,
+    ) + _table("Column sums in GB/s:", ["Rows x width", "`bias_grad`", "XLA", "Over XLA"], sums)
+
+
+def replace_section(page: Path, text: str) -> None:
+    section = re.compile(r"(?<=<!-- measured -->\n).*(?=<!-- end -->)", re.DOTALL)
+    page.write_text(section.sub(lambda _: text, page.read_text(encoding="utf-8")), encoding="utf-8")
+
+
+def _number(x: float, digits: int) -> str:
+    return "-" if math.isnan(x) else f"{x:.{digits}f}"
+
+
+def _table(title: str, header: list[str], rows: list[list[str]]) -> str:
+    lines = "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+    return f"\n{title}\n\n{lines}" if rows else ""
