@@ -18,8 +18,9 @@ RESULT = ("b.h", "bh")  # out and lse
 
 def split_mesh(x: jax.Array, kind: AxisType) -> AbstractMesh | None:
     """The mesh of `x` or the enclosing one, if it has an axis of this kind that could split `x`."""
+    least = 1 if kind == AxisType.Explicit else 2  # Pallas refuses a sharded type, even with one shard
     for mesh in (jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()):
-        if any(size > 1 and its == kind for size, its in zip(mesh.axis_sizes, mesh.axis_types, strict=True)):
+        if any(size >= least and its == kind for size, its in zip(mesh.axis_sizes, mesh.axis_types, strict=True)):
             return mesh
     return None
 
@@ -34,7 +35,7 @@ def over_explicit_axes(function: Callable[..., Any], layouts: Any, result: Any, 
         lambda x, layout: _spec(layout, axes, x.shape), operands, _present(layouts, operands)
     )
     # Outside `jit`, only an array's own mesh says where its shards are.
-    placed = mesh if isinstance(query, jax.core.Tracer) else query.sharding.mesh  # type: ignore[attr-defined]
+    placed = mesh if isinstance(query, jax.core.Tracer) else query.sharding.mesh
     operands = jax.tree.map(lambda x, spec: jax.reshard(x, jax.NamedSharding(placed, spec)), operands, specs)
     out_specs = jax.tree.map(lambda layout: _spec(layout, axes), result)
     names = set(mesh.explicit_axes)
@@ -57,7 +58,7 @@ def over_auto_axes(function: Callable[..., Any], layouts: Any, result: Any, *ope
 
     @jax.jit  # which keeps its constants to itself, as custom_partitioning requires
     def flat(*arrays: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(function(*tree.unflatten(arrays)))
+        return jax.tree.leaves(function(*jax.tree.unflatten(tree, arrays)))
 
     names = [
         (x.shape, layout) for x, layout in described
@@ -71,7 +72,7 @@ def over_auto_axes(function: Callable[..., Any], layouts: Any, result: Any, *ope
 
     partitioned = custom_partitioning(flat)
     partitioned.def_partition(partition, **_propagation_rule(names, count, kv_heads))
-    return result_tree.unflatten(jax.custom_batching.sequential_vmap(lambda *x: partitioned(*x))(*arrays))
+    return jax.tree.unflatten(result_tree, jax.custom_batching.sequential_vmap(lambda *x: partitioned(*x))(*arrays))
 
 
 def _propagation_rule(
@@ -87,7 +88,8 @@ def _propagation_rule(
             return "(h group)"
         if size > 1 and (axis == "b" or (axis == "h" and size == kv_heads)):
             return axis
-        unsplit[name := f"other{len(unsplit)}"] = None
+        name: str = f"other{len(unsplit)}"
+        unsplit[name] = None
         return name
 
     rules = [" ".join(map(factors, shape, layout.ljust(len(shape), "."))) for shape, layout in arrays]
