@@ -57,7 +57,7 @@ class Tokenizer:
     @classmethod
     def load(cls, source: str | os.PathLike[str]) -> Self:
         """Read a tokenizer.json, a folder that holds one, or that of a Hugging Face hub id."""
-        path = Path(source).expanduser()
+        path = Path(os.path.expanduser(source))
         if not os.path.exists(path):
             from jaxattn.checkpoints import hub  # the hub's client is slow to import
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxattn.checkpoints import store
-from jaxattn.checkpoints.files import PathLike, whole_folder
+from jaxattn.checkpoints.files import PathLike
 from jaxattn.checkpoints.fp16 import Fp16Report, check_fp16
 from jaxattn.checkpoints.opening import open_source
 from jaxattn.checkpoints.source import Progress, Source, no_progress
@@ -71,11 +71,15 @@ def save(model: GPT, directory: PathLike, *, tokenizer: Tokenizer | None = None,
         model: Its weights are stored in the dtypes that they have.
         directory: A new or empty folder.
         tokenizer: Is stored with the model.
-        force: Replace a model that was saved or converted there before.
+        force: Replace a model that was saved or converted there before. Other files there stay.
     """
     if not isinstance(model, GPT):
         raise InputError(f"save takes a jaxattn.GPT and then a folder, and got a {type(model).__name__}.")
-    with whole_folder(directory, force=force, markers=(store.MODEL_FILE,)) as folder:
+    if not isinstance(tokenizer, Tokenizer | None):
+        raise InputError(
+            f"tokenizer is a {type(tokenizer).__name__}. Give jaxattn.tokenizer.Tokenizer.load(path)."
+        )
+    with store.new_model_folder(directory, force=force) as folder:
         store.write_weights(folder, ((name, np.asarray(w)) for name, w in named_weights(model).items()))
         dtype = model.param_dtype.name
         store.write_description(folder, model.config, dtype, model.float32_parts, fits_fp16=False)
@@ -118,7 +122,7 @@ class Conversion:
 
     def write(self, destination: PathLike, *, force: bool = False, progress: Progress = no_progress) -> None:
         config, is_fp16 = self.source.config, self.dtype == jnp.float16
-        with whole_folder(destination, force=force, markers=(store.MODEL_FILE,)) as folder:
+        with store.new_model_folder(destination, force=force) as folder:
             self.source.copy_tokenizer_files(folder)
             store.write_weights(folder, self.weights(progress))
             store.write_description(folder, config, self.dtype.name, self.float32_parts, fits_fp16=is_fp16)

@@ -13,7 +13,7 @@ from jaxattn.checkpoints.conversion import Conversion, plan_conversion
 from jaxattn.checkpoints.files import PathLike, whole_folder, write_json
 from jaxattn.checkpoints.hf_export_config import to_transformers
 from jaxattn.checkpoints.layouts import GPT2, LLAMA, slots
-from jaxattn.checkpoints.source import Progress, Source, copy_values, no_progress
+from jaxattn.checkpoints.source import TOKENIZER_FILES, Progress, Source, copy_values, no_progress
 from jaxattn.dtypes import float_dtype
 from jaxattn.errors import CheckpointError
 from jaxattn.model.config import GPTConfig
@@ -48,7 +48,8 @@ def export(
     """Write the folder, whole or not at all, and return the name of its class in transformers."""
     values, target = to_transformers(conversion.source.config)
     values |= dict.fromkeys(("dtype", "torch_dtype"), conversion.dtype.name)
-    with whole_folder(destination, force=force, markers=WEIGHT_FILES) as folder:
+    stale = ("model-*-of-*.safetensors", *TOKENIZER_FILES)
+    with whole_folder(destination, force=force, markers=WEIGHT_FILES, stale=stale) as folder:
         _write_shards(folder, _tensors(conversion, target, progress))
         write_json(folder / CONFIG_FILE, values)
         conversion.source.copy_tokenizer_files(folder)

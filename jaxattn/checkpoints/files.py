@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,6 +17,8 @@ PathLike = str | os.PathLike[str]
 
 MAX_JSON_BYTES = 100 * 2**20  # safetensors' own limit for a header
 LFS_POINTER = b"version https://git-lfs"
+# Orbax reads a path as a glob pattern, and TensorStore as UTF-8 in which a backslash is a slash.
+_MISREAD_BY_ORBAX = re.compile(r"[\[*?\\\ud800-\udfff]|gs:|\.__lock")
 
 
 def quoted(text: object) -> str:
@@ -27,6 +31,25 @@ def quoted(text: object) -> str:
 def listed(names: Sequence[str], most: int = 3) -> str:
     more = f" and {len(names) - most} more" if names[most:] else ""
     return ", ".join(map(quoted, names[:most])) + more
+
+
+def user_path(path: object, role: str) -> Path:
+    """Return a path that the user gave, with ~ expanded where it names a home."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise CheckpointError(f"The {role} is {quoted(path)}. Give a path.")
+    return Path(os.path.expanduser(text))
+
+
+@contextlib.contextmanager
+def orbax_alias(folder: Path) -> Iterator[Path]:
+    """Yield a name for the absolute `folder` that Orbax takes literally: a link to it, if need be."""
+    if not _MISREAD_BY_ORBAX.search(folder.as_posix()):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as links:
+        (link := Path(links) / "folder").symlink_to(folder, target_is_directory=True)
+        yield link
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -97,14 +120,21 @@ def check_destination(
     `force` replaces only a folder that holds one of the `markers`: a slip of the hand must not
     cost a home folder. Nor does it replace a folder that holds one of the paths in `spare`.
     """
-    path = Path(destination).expanduser().resolve()
+    path = Path(os.path.realpath(user_path(destination, "destination")))
     try:
-        if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+        if not path.exists() and not path.is_symlink():
+            return path
+        if os.path.ismount(path) or (os.path.exists(os.curdir) and _holds(path, Path())):
+            raise CheckpointError(
+                f"{quoted(destination)} is a mount point or holds the working folder, so it cannot be "
+                "replaced in one step. Name a new folder inside it."
+            )
+        if path.is_dir() and not any(path.iterdir()):
             return path
     except OSError as error:
         raise CheckpointError(f"{quoted(destination)} cannot be written: {error.strerror}.") from error
     for kept in filter(None, spare):
-        if os.path.exists(kept) and Path(kept).resolve().is_relative_to(path):
+        if os.path.exists(source := user_path(kept, "source")) and _holds(path, source):
             raise CheckpointError(
                 f"Writing to {quoted(destination)} would destroy the source {quoted(kept)}. "
                 "Choose another name."
@@ -114,17 +144,29 @@ def check_destination(
             f"{quoted(destination)} already exists. Choose another name, or pass --force "
             "(force=True in Python) to replace it."
         )
-    if not any((path / marker).is_file() for marker in markers) or Path.cwd().is_relative_to(path):
+    if not any((path / marker).is_file() for marker in markers):
         raise CheckpointError(
-            f"{quoted(destination)} is the working folder or holds no {' or '.join(markers)}, and --force "
+            f"{quoted(destination)} holds no {' or '.join(markers)}, and --force "
             "replaces only an earlier output. Remove it yourself, or choose another name."
         )
     return path
 
 
+def _holds(folder: Path, path: Path) -> bool:
+    """A link counts both where it lies and where it leads."""
+    lies = Path(os.path.normpath(path.parent.resolve() / path.name))
+    return lies.is_relative_to(folder) or path.resolve().is_relative_to(folder)
+
+
 @contextlib.contextmanager
-def whole_folder(destination: PathLike, *, force: bool, markers: tuple[str, ...]) -> Iterator[Path]:
-    """Yield a folder to fill. It becomes `destination` once it is complete and on the disk."""
+def whole_folder(
+    destination: PathLike, *, force: bool, markers: tuple[str, ...], stale: tuple[str, ...] = ()
+) -> Iterator[Path]:
+    """Yield a folder to fill. It becomes `destination` once it is complete and on the disk.
+
+    Of a folder that it replaces, the `markers` and what matches a pattern in `stale` go. The rest is
+    the user's, such as a model card or .git, and stays.
+    """
     path = check_destination(destination, force=force, markers=markers)
     stem = f".{path.name[:40]}.{uuid.uuid4().hex[:8]}"
     draft, replaced = path.with_name(f"{stem}.partial"), path.with_name(f"{stem}.replaced")
@@ -141,6 +183,8 @@ def whole_folder(destination: PathLike, *, force: bool, markers: tuple[str, ...]
         finally:
             if replaced.exists() and not path.exists():
                 replaced.rename(path)
+        if replaced.exists():
+            _move_users_files(replaced, path, (*markers, *stale))
         _sync(path.parent)
         shutil.rmtree(replaced, ignore_errors=True)
     except OSError as error:
@@ -148,6 +192,19 @@ def whole_folder(destination: PathLike, *, force: bool, markers: tuple[str, ...]
         raise CheckpointError(f"{quoted(destination)} cannot be written: {reason}.") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _move_users_files(old: Path, new: Path, stale: tuple[str, ...]) -> None:
+    try:
+        for entry in list(old.iterdir()):
+            if not any(map(entry.match, stale)) and not os.path.lexists(new / entry.name):
+                entry.rename(new / entry.name)
+    except OSError as error:
+        raise CheckpointError(
+            f"{quoted(new)} is written, but its other files could not be moved back from {quoted(old)}: "
+            f"{error.strerror}. Move them yourself."
+        ) from error
+    _sync(new)
 
 
 def _sync(path: Path) -> None:

@@ -12,7 +12,7 @@ from jaxattn.checkpoints.configs import (
     read_config,
     with_generation_ids,
 )
-from jaxattn.checkpoints.files import PathLike, listed, quoted, read_json
+from jaxattn.checkpoints.files import PathLike, listed, quoted, read_json, user_path
 from jaxattn.checkpoints.formats.detect import find_weights, read_checkpoint
 from jaxattn.checkpoints.layouts import TITAN
 from jaxattn.checkpoints.matching import StateDict
@@ -33,8 +33,8 @@ def open_source(source: PathLike, config: PathLike | None = None) -> Source:
     """Check names, shapes and settings. The weights themselves are read later, one at a time."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise CheckpointError(f"The source is {quoted(source)}. Give a file, a folder or a hub id.")
-    given = None if config is None else Path(config).expanduser()
-    path = Path(os.path.expanduser(source))
+    given = None if config is None else user_path(config, "config")
+    path = user_path(source, "source")
     try:
         if not os.path.exists(path):
             path = _download(source, has_config=given is not None)

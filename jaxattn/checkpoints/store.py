@@ -18,11 +18,19 @@ import numpy as np
 from orbax.checkpoint import v1 as ocp
 
 from jaxattn.checkpoints import runs
-from jaxattn.checkpoints.files import check_format_version, quoted, read_json, write_json
+from jaxattn.checkpoints.files import (
+    PathLike,
+    check_format_version,
+    orbax_alias,
+    quoted,
+    read_json,
+    whole_folder,
+    write_json,
+)
 from jaxattn.checkpoints.formats.tensor import FLOATS, StoredTensor, shard_path, truncated
 from jaxattn.checkpoints.layouts import slots
 from jaxattn.checkpoints.settings import Settings
-from jaxattn.checkpoints.source import Piece, Source, Weight
+from jaxattn.checkpoints.source import TOKENIZER_FILES, Piece, Source, Weight
 from jaxattn.errors import CheckpointError
 from jaxattn.model.config import GPTConfig
 from jaxattn.model.gpt import part_names
@@ -34,6 +42,10 @@ _WEIGHTS_FOLDER = "weights"
 _PARTIAL_SAVE_NAME = "state"  # what Orbax calls the one checkpointable of a save in parts
 _BATCH_BYTES = 160 * 2**20  # two are held at once; smaller ones cost more in Orbax's bookkeeping
 _CANNOT_WRITE = "The weights cannot be written"
+
+
+def new_model_folder(destination: PathLike, *, force: bool) -> contextlib.AbstractContextManager[Path]:
+    return whole_folder(destination, force=force, markers=(MODEL_FILE,), stale=TOKENIZER_FILES)
 
 
 def write_description(
@@ -54,11 +66,11 @@ def write_description(
 
 def write_weights(folder: Path, weights: Iterable[tuple[str, np.ndarray]]) -> None:
     """Save weights as they come. One batch goes to the disk while the next is read."""
-    path = folder / _WEIGHTS_FOLDER
     context = ocp.Context()
     context.array.saving.use_compression = False  # it would take most of the time
     context.array.saving.ocdbt_target_data_file_size = 16 * 2**20  # many files are synced side by side
-    with context:
+    with context, orbax_alias(folder) as alias:
+        path = alias / _WEIGHTS_FOLDER
         batches = _batches(weights)
         batch = next(batches, None)
         while batch is not None:
@@ -137,8 +149,8 @@ def _orbax_errors(problem: str) -> Iterator[None]:
 def _weights(path: Path, checkpointable: str, config: GPTConfig) -> dict[str, Weight]:
     """Check the stored arrays against `config`, and read them a batch at a time when asked."""
     problem = f"The weights in {quoted(path)} are missing or damaged"
-    with _orbax_errors(problem):
-        found = ocp.metadata(path, checkpointable_name=checkpointable).metadata
+    with _orbax_errors(problem), orbax_alias(path) as alias:
+        found = ocp.metadata(alias, checkpointable_name=checkpointable).metadata
         stored = {name: (tuple(leaf.shape), np.dtype(leaf.dtype).name) for name, leaf in found.items()}
     wanted = {slot.name: slot.shape for slot in slots(config)}
     for name in (*wanted, *stored):
@@ -166,8 +178,8 @@ def _weights(path: Path, checkpointable: str, config: GPTConfig) -> dict[str, We
         context.pytree.loading.partial_load = True
         # An array of no bytes asks for NumPy, whatever devices the weights were saved from.
         like = {name: np.broadcast_to(np.zeros((), stored[name][1]), wanted[name]) for name in batches[index]}
-        with _orbax_errors(problem), context:
-            return ocp.load(path, like, checkpointable_name=checkpointable)
+        with _orbax_errors(problem), context, orbax_alias(path) as alias:
+            return ocp.load(alias, like, checkpointable_name=checkpointable)
 
     def weight(name: str) -> Weight:
         tensor = StoredTensor(stored[name][1], wanted[name], lambda: read_batch(batch_of[name])[name])

@@ -10,7 +10,7 @@ import rich.console
 import rich.progress
 import tyro
 
-from jaxattn.cli.terminal import say
+from jaxattn.cli.terminal import printable, say
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,11 +29,11 @@ class _Arguments:
     keep_float32: bool = False
     """In float16, keep the parts that overflow, come near it or lose precision in float32."""
     force: bool = False
-    """Replace a model that was converted to DEST before."""
+    """Replace a model that was converted to DEST before. Other files there stay."""
 
 
 def main(argv: list[str]) -> None:
-    arguments = tyro.cli(_Arguments, args=argv, prog="jaxattn convert", config=[tyro.conf.FlagCreatePairsOff])
+    arguments = parse(_Arguments, argv, "jaxattn convert")
 
     # These import JAX and Orbax, which --help should not wait for.
     from jaxattn.checkpoints import reporting
@@ -56,6 +56,14 @@ def main(argv: list[str]) -> None:
         conversion.refuse_overflow()
         conversion.write(arguments.dest, force=arguments.force, progress=progress)
     say(f"Wrote {quoted(arguments.dest)}.")
+
+
+def parse[A](kind: type[A], argv: list[str], prog: str) -> A:
+    """tyro echoes a wrong argument as it is, so it first sees them with control characters spelled out."""
+    options = [tyro.conf.FlagCreatePairsOff]
+    if (spelled := [printable(argument) for argument in argv]) != argv:
+        tyro.cli(kind, args=spelled, prog=prog, config=options)
+    return tyro.cli(kind, args=argv, prog=prog, config=options)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import tyro
 
-from jaxattn.cli.convert import orbax_log_hidden, progress_bar
+from jaxattn.cli.convert import orbax_log_hidden, parse, progress_bar
 from jaxattn.cli.terminal import say
 
 
@@ -22,11 +22,11 @@ class _Arguments:
     config: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
     """A config.json or params.json, if there is none inside or beside the weights."""
     force: bool = False
-    """Replace a model that was exported to DEST before."""
+    """Replace the safetensors model in DEST. Other files there stay."""
 
 
 def main(argv: list[str]) -> None:
-    arguments = tyro.cli(_Arguments, args=argv, prog="jaxattn export", config=[tyro.conf.FlagCreatePairsOff])
+    arguments = parse(_Arguments, argv, "jaxattn export")
 
     # These import JAX and Orbax, which --help should not wait for.
     from jaxattn.checkpoints import reporting

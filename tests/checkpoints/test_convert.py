@@ -3,6 +3,7 @@
 import errno
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -19,8 +20,9 @@ from jaxattn import CheckpointError
 from jaxattn.checkpoints import runs, store
 from jaxattn.checkpoints.opening import open_source
 from jaxattn.checkpoints.source import copy_values
-from jaxattn.cli import convert, main
+from jaxattn.cli import convert, export, main
 from jaxattn.dtypes import choose_dtype
+from jaxattn.errors import InputError
 from jaxattn.model.weights import named_weights
 from jaxattn.tokenizer import Tokenizer
 from tests.checkpoints.samples import (
@@ -137,6 +139,66 @@ def test_force_spares_the_source_and_other_folders(model, tmp_path):
         with pytest.raises(CheckpointError, match=r"destroy the source|replaces only an earlier output"):
             run_convert(source, destination, "--force")
     assert files_in(tmp_path) == before
+
+
+@pytest.mark.parametrize("command", ["convert", "export"])
+def test_force_replaces_the_model_and_keeps_the_users_files(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxattn.checkpoints.export.SHARD_BYTES", 50_000)
+    Tokenizer.for_bytes().save(first := copy_of(CASE, tmp_path))
+    main([command, str(first), str(out := tmp_path / "out")])
+    (out / ".git").mkdir()
+    for name in ("README.md", ".git/HEAD"):
+        (out / name).write_text("years of work")
+    monkeypatch.undo()
+    for destination in (out, tmp_path / "fresh"):
+        main([command, str(source_of("llmc_bf16")), str(destination), "--force"])
+    assert {path.name for path in out.iterdir()} == {"README.md", ".git", *os.listdir(tmp_path / "fresh")}
+    assert (out / "README.md").read_text() == (out / ".git/HEAD").read_text() == "years of work"
+    assert_same_bits(weights_of(out), weights_of(source_of("llmc_bf16")))
+
+
+@pytest.mark.parametrize("name", ["~/copy/model", "copy/model/model.safetensors"])
+def test_force_spares_a_source_named_by_a_tilde_or_a_link(name, tmp_path, monkeypatch):
+    weights = (source := copy_of(CASE, tmp_path)) / "model.safetensors"
+    weights.symlink_to(weights.rename(tmp_path / "blob"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(CheckpointError, match="destroy the source"):
+        export.main([name, str(source), "--force"])
+
+
+def test_the_working_folder_is_not_swapped_under_the_shell(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(CheckpointError, match=r"working folder.*inside it"):
+        jaxattn.save(model, ".")
+
+
+@pytest.mark.parametrize("name", ["lr[3e-4]", "a\\b", "caf\udce9", "gs:", "a b?*"])
+def test_any_folder_name_holds_a_model(name, model, tmp_path):
+    jaxattn.save(model, tmp_path / name / name)
+    assert_same_bits(weights_of(tmp_path / name / name), named_weights(model))
+    assert os.listdir(tmp_path) == os.listdir(tmp_path / name) == [name]
+
+
+def test_what_is_no_usable_path_is_our_error(model, tmp_path):
+    (tmp_path / "loop").symlink_to(tmp_path / "loop")
+    for destination in (None, "", "a\0", tmp_path / "loop"):
+        with pytest.raises(CheckpointError):
+            jaxattn.save(model, destination)
+    for config in ({"n_embd": 60}, "~nobody-here/config.json"):
+        with pytest.raises(CheckpointError, match="config"):
+            jaxattn.load(source_of(CASE), config=config)
+    with pytest.raises(InputError, match="does not exist"):
+        Tokenizer.load("~nobody-here/tokenizer.json")
+    with pytest.raises(InputError, match="tokenizer is a str"):
+        jaxattn.save(model, tmp_path / "out", tokenizer="gpt2")
+
+
+@pytest.mark.parametrize("command", ["convert", "export"])
+def test_a_wrong_argument_stays_text(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "a", "b", "--dtype", "\x1b[2J"])
+    assert r"\x1b[2J" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
