@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxattn.checkpoints.files import quoted, read_json
 from jaxattn.checkpoints.formats.dcp import METADATA_FILE
-from jaxattn.checkpoints.hf_config import LLAMA_BLOCK, from_transformers
+from jaxattn.checkpoints.hf_config import LLAMA_BLOCK, from_transformers, take_activation
 from jaxattn.checkpoints.settings import Settings
 from jaxattn.errors import CheckpointError
 from jaxattn.model.config import GPTConfig
@@ -17,6 +17,7 @@ PARAMS_FILE = "params.json"
 GENERATION_FILE = "generation_config.json"
 
 _TITAN_HARMLESS = ("depth_init", "attn_type", "attn_mask_type", "use_flex_attn", "max_batch_size")
+_TIE_KEYS = ("tie_word_embeddings", "tie_embeddings", "tie_weights", "weight_tying", "enable_weight_tying")
 
 
 def find_settings(
@@ -68,7 +69,16 @@ def with_generation_ids(config: GPTConfig, folder: Path) -> GPTConfig:
     return dataclasses.replace(config, eos_ids=tuple(ids))
 
 
+def _tied(settings: Settings, default: bool) -> bool:
+    said = {settings.take(key, bool, None) for key in _TIE_KEYS} - {None}
+    if len(said) > 1:
+        raise CheckpointError(f"{settings.origin} both ties and unties the head. Keep one of the keys.")
+    return said.pop() if said else default
+
+
 def _from_nanogpt(settings: Settings) -> GPTConfig:
+    # build-nanogpt saves the five sizes alone, and has GPT-2's GELU where nanoGPT has the exact one.
+    gelu = "gelu" if "bias" in settings or "dropout" in settings else "gelu_new"
     fields = {
         "vocab_size": settings.take("vocab_size", int),
         "context_length": settings.take("block_size", int),
@@ -77,9 +87,11 @@ def _from_nanogpt(settings: Settings) -> GPTConfig:
         "width": settings.take("n_embd", int),
         "bias": settings.take("bias", bool, True),
         "dropout": settings.take("dropout", float, 0.0),
+        "activation": take_activation(settings, "activation_function", gelu),
+        "tie_embeddings": _tied(settings, True),
     }
     settings.finish(("grad_clip",))
-    return settings.build(**fields, activation="gelu")
+    return settings.build(**fields)
 
 
 def _from_titan(settings: Settings, stored_vocab_size: int | None) -> GPTConfig:
@@ -96,12 +108,13 @@ def _from_titan(settings: Settings, stored_vocab_size: int | None) -> GPTConfig:
         "mlp_width": settings.take("hidden_dim", int, _titan_inner_width(settings, width)),
         "norm_eps": settings.take("norm_eps", float, 1e-5),
         "sliding_window": settings.take("sliding_window", int, None),
-        "tie_embeddings": settings.take("enable_weight_tying", bool, False),
+        "tie_embeddings": _tied(settings, False),
         "rope_theta": settings.take("rope_theta", float, 10000.0),
         "eos_ids": settings.take_ids("eos_id"),
         **_titan_rope_scaling(settings),
     }
-    settings.finish(_TITAN_HARMLESS)
+    settings.require("norm_type", "rmsnorm", "fused_rmsnorm", "compiled_rmsnorm")
+    settings.finish(_TITAN_HARMLESS, rope=True)
     return settings.build(**LLAMA_BLOCK, **fields, activation="silu", bias=False)
 
 

@@ -82,8 +82,16 @@ def parse_json(data: bytes, what: str) -> dict[str, Any]:
     return value
 
 
+def is_lfs_pointer(path: Path, head: bytes | None = None) -> bool:
+    """`head` is the start of the file, if it has been read already."""
+    if head is None:
+        with path.open("rb") as file:
+            head = file.read(64)
+    return head.removeprefix(b"\xef\xbb\xbf").startswith(LFS_POINTER)
+
+
 def refuse_lfs_pointer(path: Path, head: bytes) -> None:
-    if head.removeprefix(b"\xef\xbb\xbf").startswith(LFS_POINTER):
+    if is_lfs_pointer(path, head):
         raise CheckpointError(
             f"{quoted(path)} is a Git LFS pointer, not the file that it points to. "
             "Run `git lfs pull` in that repository."

@@ -33,7 +33,7 @@ _HARMLESS = frozenset(
     output_hidden_states output_past pad_token_id pretraining_tp reorder_and_upcast_attn return_dict
     summary_activation summary_first_dropout summary_proj_to_labels summary_type summary_use_proj
     task_specific_params tie_encoder_decoder torch_dtype transformers.js_config transformers_version
-    use_cache max_window_layers use_flash_attn use_flash_attention_2 classifier_dropout""".split()  # noqa: SIM905
+    use_cache max_window_layers""".split()  # noqa: SIM905
 )
 _GPT2_ALIASES = {
     "n_embd": "hidden_size",
@@ -59,7 +59,7 @@ def from_transformers(settings: Settings) -> GPTConfig:
     settings.require("is_causal", True)
     settings.require("is_encoder_decoder", False)
     settings.require("auto_map", {})  # the model comes with code of its own
-    settings.finish(_HARMLESS)
+    settings.finish(_HARMLESS, rope=family != "gpt2")
     return settings.build(**fields)
 
 
@@ -76,7 +76,7 @@ def _family(settings: Settings) -> str:
     return family
 
 
-def _activation(settings: Settings, key: str, default: str) -> Activation:
+def take_activation(settings: Settings, key: str, default: str) -> Activation:
     name = settings.take(key, str, default)
     for activation, names in ACTIVATION_NAMES.items():
         if name in names:
@@ -95,7 +95,7 @@ def _gpt2(settings: Settings) -> dict[str, Any]:
         "num_heads": size("n_head", 12),
         "width": size("n_embd", 768),
         "mlp_width": settings.take("n_inner", int, None),
-        "activation": _activation(settings, "activation_function", "gelu_new"),
+        "activation": take_activation(settings, "activation_function", "gelu_new"),
         "norm_eps": settings.take("layer_norm_epsilon", float, 1e-5),
         "attention_scale": None if settings.take("scale_attn_weights", bool, True) else 1.0,
         "scale_attention_by_layer": settings.take("scale_attn_by_inverse_layer_idx", bool, False),
@@ -130,7 +130,7 @@ def _llama(settings: Settings, family: str) -> dict[str, Any]:
         "num_kv_heads": settings.take("num_key_value_heads", int, kv_heads, nullable=True),
         "head_dim": settings.take("head_dim", int, head_dim),
         "mlp_width": settings.take("intermediate_size", int, inner),
-        "activation": _activation(settings, "hidden_act", "silu"),
+        "activation": take_activation(settings, "hidden_act", "silu"),
         "norm_eps": settings.take("rms_norm_eps", float, 1e-6),
         "qk_norm": family == "qwen3",
         "tie_embeddings": settings.take("tie_word_embeddings", bool, False),

@@ -1,18 +1,21 @@
 """From what the user names, a file, a folder, a hub id or a run, to a checked `Source`."""
 
 import dataclasses
+import glob
 import os
 from pathlib import Path
 
 from jaxattn.checkpoints import hub, runs, store
 from jaxattn.checkpoints.configs import (
     CONFIG_FILE,
+    GENERATION_FILE,
     PARAMS_FILE,
     find_settings,
     read_config,
     with_generation_ids,
 )
-from jaxattn.checkpoints.files import PathLike, listed, quoted, read_json, user_path
+from jaxattn.checkpoints.files import PathLike, is_lfs_pointer, listed, quoted, read_json, user_path
+from jaxattn.checkpoints.formats.dcp import METADATA_FILE
 from jaxattn.checkpoints.formats.detect import find_weights, read_checkpoint
 from jaxattn.checkpoints.layouts import TITAN
 from jaxattn.checkpoints.matching import StateDict
@@ -59,6 +62,12 @@ def _download(source: PathLike, *, has_config: bool) -> Path:
         folder = hub.download(source, small + patterns)
         if any(any(folder.glob(pattern)) for pattern in patterns):
             break
+    for index in (path for pattern in patterns if pattern.endswith(".json") for path in folder.glob(pattern)):
+        # Only the index knows shards that are named in another way.
+        if isinstance(shard_of := read_json(index).get("weight_map"), dict):
+            names = sorted({name for name in shard_of.values() if isinstance(name, str)})
+            if absent := [glob.escape(name) for name in names if not os.path.isfile(folder / name)]:
+                folder = hub.download(source, absent)
     return folder
 
 
@@ -85,11 +94,29 @@ def _open_foreign(weights: Path, given: Path | None) -> Source:
             read_config(find_settings(weights, None, given, prefer_params=False)[0])
         raise
     settings, folder = find_settings(weights, contents.settings, given, prefer_params=state.layout is TITAN)
-    config = with_generation_ids(read_config(settings, state.vocab_size), folder)
-    source = state.match(config, settings.origin)
+    warnings = []
+    titans = weights.name == METADATA_FILE and "dim" in settings
+    if titans and "rope_scaling_args" not in settings and "use_scaled_rope" not in settings:
+        warnings.append(
+            f"{settings.origin} has no rope_scaling_args, so RoPE is not scaled, though newer torchtitan "
+            'scales it by default. Add "rope_scaling_args": {} for those defaults, or null for no scaling.'
+        )
+    source = state.match(read_config(settings, state.vocab_size), settings.origin)
+    source = dataclasses.replace(source, folders=(weights.parent, folder))
+    files = {path.name: path for path in source.tokenizer_files()}
+    config = source.config
+    if GENERATION_FILE in files:
+        config = with_generation_ids(config, files[GENERATION_FILE].parent)
+    warnings += [
+        f"{quoted(path)} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that repository."
+        for path in files.values()
+        if is_lfs_pointer(path)
+    ]
     notes = list(source.notes)
     if contents.skipped:
         notes.append(f"Skipped what lies beside the state dict: {listed(contents.skipped)}.")
     if settings.unused:
         notes.append(f"Unknown config keys, taken to have no effect: {listed(settings.unused, 20)}.")
-    return dataclasses.replace(source, folders=(weights.parent, folder), notes=tuple(notes))
+    return dataclasses.replace(
+        source, config=config, notes=tuple(notes), warnings=(*source.warnings, *warnings)
+    )

@@ -22,9 +22,14 @@ _KINDS = {
 _ARITHMETIC = re.compile(
     r"rope|rotary|alibi|att(n|ention)|norm|scal(e|ing|ar)|cap(ping)?$|clip|clamp|bias|window|sliding|expert"
     r"|moe|multiplier|quant|residual|logit|softmax|causal|parallel|position|emb(ed|d)|head|layer|mlp|ffn"
-    r"|glu|gelu|gate|activation|sink|lora|dropout|(^|_)(act|dim|eps|epsilon|qk|qkv|kv|ln|mup|tied?)(_|$)",
+    r"|glu|gelu|gate|activation|sink|lora|relu|silu|swish|nonlinear|bidirection|yarn|theta|tying"
+    r"|(^|_)(act|dim|emb|eps|epsilon|qk|qkv|kv|ln|mup|nope|ntk|pos|tied?)(_|$)",
     re.IGNORECASE,
 )
+# These have such words, and leave the logits alone.
+_NO_EFFECT = re.compile(r"(use_)?flash_?att(n|ention)(_?\d)?|\w*(dropout(_prob|_rate|_p)?|_pdrop)")
+# Every model here has these, so it is switching one off that changes the arithmetic.
+_ALWAYS_ON = ("causal", "scale_attn_weights", "pre_norm", "prenorm", "norm_first", "final_norm")
 
 
 class Settings:
@@ -82,12 +87,15 @@ class Settings:
             f"way that is not supported. {cure}"
         )
 
-    def finish(self, harmless: Collection[str] = (), *, strict: bool = False) -> None:
+    def finish(self, harmless: Collection[str] = (), *, strict: bool = False, rope: bool = False) -> None:
         """With `strict`, every key that is left and switched on counts as arithmetic."""
+        on = (*_ALWAYS_ON, *(("rope", "rotary") if rope else ()))
         for key, value in self._left.items():
+            if value is False and re.sub(r"^(is|use|apply)_", "", key) in on:
+                raise self.unsupported(key, value)
             if key in harmless or key.startswith("_") or not value:
                 continue
-            if strict or _ARITHMETIC.search(key):
+            if strict or (_ARITHMETIC.search(key) and not _NO_EFFECT.fullmatch(key)):
                 raise self.unsupported(key, value)
             self.unused.append(key)
 

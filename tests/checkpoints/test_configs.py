@@ -6,7 +6,9 @@ import shutil
 import pytest
 
 from jaxattn import CheckpointError
+from jaxattn.checkpoints.configs import read_config
 from jaxattn.checkpoints.opening import open_source
+from jaxattn.checkpoints.settings import Settings
 from tests.checkpoints.samples import DROP, copy_of, edit_json, source_of
 
 LLAMA, GPT2, QWEN, TITAN = "llama3_rope_tied", "gpt2_bf16_safetensors", "qwen2_qkv_bias", "meta_consolidated"
@@ -47,6 +49,14 @@ LLAMA, GPT2, QWEN, TITAN = "llama3_rope_tied", "gpt2_bf16_safetensors", "qwen2_q
         (TITAN, {"moe": {"num_experts": 8}}, "moe"),
         (TITAN, {"multiple_of": 0}, "multiple_of"),
         (TITAN, {"n_heads": DROP}, "n_heads"),
+        (TITAN, {"norm_type": "layernorm"}, "norm_type"),
+        (TITAN, {"use_rope": False}, "use_rope"),
+        (TITAN, {"weight_tying": True, "tie_weights": False}, "ties and unties"),
+        (LLAMA, {"scale_attn_weights": False}, "scale_attn_weights"),
+        (LLAMA, {"use_dynamic_ntk": True}, "use_dynamic_ntk"),
+        (GPT2, {"causal": False}, "causal"),
+        (GPT2, {"nonlinearity": "relu"}, "nonlinearity"),
+        (GPT2, {"pos_emb": "sinusoid"}, "pos_emb"),
     ],
 )
 def test_a_key_that_cannot_be_honoured_is_refused_by_name(case, changes, named, tmp_path):
@@ -128,3 +138,45 @@ def test_the_generation_config_adds_its_end_tokens(tmp_path):
     source = copy_of(LLAMA, tmp_path)
     edit_json(source / "generation_config.json", eos_token_id=[7, 2])
     assert open_source(source).config.eos_ids == (2, 7)
+
+
+@pytest.mark.parametrize(
+    ("case", "extras"),
+    [
+        (LLAMA, {"use_flash_attention": True, "hidden_dropout_prob": 0.1, "attn_pdrop": 0.1}),
+        (GPT2, {"use_rope": False, "flash_attn": True}),
+        (TITAN, {"norm_type": "rmsnorm"}),
+    ],
+)
+def test_keys_that_only_sound_like_arithmetic_pass(case, extras, tmp_path):
+    assert open_source(copy_of(case, tmp_path, **extras)).config == open_source(source_of(case)).config
+
+
+@pytest.mark.parametrize(
+    ("extras", "activation", "tied"),
+    [
+        ({}, "gelu_tanh", True),  # all that build-nanogpt saves
+        ({"bias": True}, "gelu", True),
+        ({"bias": True, "activation_function": "gelu_new"}, "gelu_tanh", True),
+        ({"bias": True, "tie_word_embeddings": False}, "gelu", False),
+        ({"bias": True, "tie_weights": False}, "gelu", False),
+    ],
+)
+def test_nanogpt_and_its_kin_get_their_own_gelu_and_head(extras, activation, tied):
+    sizes = {"vocab_size": 113, "block_size": 48, "n_layer": 2, "n_head": 2, "n_embd": 40}
+    config = read_config(Settings(sizes | extras, "the config"))
+    assert (config.activation, config.tie_embeddings) == (activation, tied)
+
+
+def test_a_torchtitan_config_that_is_silent_on_rope_scaling_gets_a_warning(tmp_path):
+    source = copy_of("dcp_torchtitan", tmp_path)
+    assert "rope_scaling_args" in open_source(source).warnings[0]
+    for said, scaling in ((None, "none"), ({}, "llama3")):
+        edit_json(source.with_name("params.json"), rope_scaling_args=said)
+        assert (open_source(source).config.rope_scaling, open_source(source).warnings) == (scaling, ())
+
+
+def test_end_tokens_beside_the_weights_count_with_a_config_from_elsewhere(tmp_path):
+    source = copy_of(LLAMA, tmp_path)
+    edit_json(source / "generation_config.json", eos_token_id=[7, 2])
+    assert open_source(source, shutil.move(source / "config.json", tmp_path)).config.eos_ids == (2, 7)

@@ -192,6 +192,22 @@ def test_the_hub_gives_one_copy_of_the_weights(tmp_path, monkeypatch):
     assert not (tmp_path / "cache/pytorch_model.bin").exists()
 
 
+def test_the_hub_gives_the_shards_that_the_index_names(tmp_path, monkeypatch):
+    repository = copy_of("llama_gqa_sharded", tmp_path)
+    for shard in list(repository.glob("*.safetensors")):
+        shard.rename(shard.with_name(shard.name.replace("model-0", "part-0")))
+    index = repository / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace("model-0", "part-0"))
+    fake_hub(monkeypatch, repository, tmp_path / "cache")
+    assert_same_bits(weights_of("someone/model"), weights_of(source_of("llama_gqa_sharded")))
+
+
+def test_a_tokenizer_that_is_an_lfs_pointer_is_named(tmp_path):
+    source = copy_of(TIED, tmp_path)
+    shutil.copy(source_of("refuse_lfs_pointer") / "model.safetensors", source / "tokenizer.json")
+    assert "tokenizer.json' is a Git LFS pointer" in open_source(source).warnings[0]
+
+
 def test_an_unsupported_hub_model_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
     fake_hub(monkeypatch, source_of("refuse_unsupported_architecture"), tmp_path / "cache")
     with pytest.raises(CheckpointError, match="gemma"):
