@@ -9,8 +9,9 @@ import safetensors
 import safetensors.numpy
 
 from jaxattn.checkpoints.configs import CONFIG_FILE
-from jaxattn.checkpoints.conversion import Conversion, plan_conversion
-from jaxattn.checkpoints.files import PathLike, whole_folder, write_json
+from jaxattn.checkpoints.conversion import Conversion
+from jaxattn.checkpoints.files import PathLike, quoted, whole_folder, write_json
+from jaxattn.checkpoints.fp16 import FP16_MAX, NEAR_LIMIT, Fp16Report, check_fp16
 from jaxattn.checkpoints.hf_export_config import to_transformers
 from jaxattn.checkpoints.layouts import GPT2, LLAMA, slots
 from jaxattn.checkpoints.source import TOKENIZER_FILES, Progress, Source, copy_values, no_progress
@@ -28,18 +29,42 @@ Tensors = Iterable[tuple[str, np.ndarray]]
 
 def plan_export(source: Source, dtype: str = "auto", progress: Progress = no_progress) -> Conversion:
     """transformers loads a model in one dtype, so "auto" is the one that holds every weight as it is."""
-    if dtype == "auto":
-        matrices = {w.pieces[0].stored.dtype for name, w in source.weights.items() if not is_norm(name)}
-        if matrices == {"float16"}:  # beside which we keep the norms in float32
-            return Conversion(source, float_dtype("float16"))
-        return Conversion(
-            source, float_dtype("bfloat16" if source.stored_dtypes == {"bfloat16"} else "float32")
+    if dtype != "auto":
+        chosen = float_dtype(dtype)
+    elif source.stored_dtypes in ({"float16"}, {"bfloat16"}):
+        return Conversion(source, float_dtype(*source.stored_dtypes))
+    else:  # beside fp16 matrices we keep the norms in float32
+        matrices = (piece for name, w in source.weights.items() if not is_norm(name) for piece in w.pieces)
+        chosen = float_dtype("float16" if all(p.stored.dtype == "float16" for p in matrices) else "float32")
+    if chosen.name != "float16":
+        return Conversion(source, chosen)
+
+    report = check_fp16(dataclasses.replace(source, float32_parts=()), keep_float32=False, progress=progress)
+    warnings = report.doubts("--dtype float32")
+    if overflow := _overflow_in_transformers(report):
+        if dtype != "auto":
+            raise CheckpointError(f"{overflow} Export it as bfloat16 or float32.")
+        chosen, warnings = float_dtype("float32"), [f"{overflow} It is exported as float32."]
+    elif report.probe is not None and report.probe.residual_peak > NEAR_LIMIT:
+        warnings.append(
+            f"The residual stream reaches {report.probe.residual_peak:,.0f}, and transformers keeps it in "
+            f"fp16, whose limit is {FP16_MAX:,.0f}. --dtype float32 rules out an overflow."
         )
-    all_in_one = dataclasses.replace(source, float32_parts=(), fits_fp16=False)
-    conversion = plan_conversion(all_in_one, float_dtype(dtype), progress=progress)
-    if conversion.report is not None and (overflow := conversion.report.overflow):
-        raise CheckpointError(f"{overflow} Export it as bfloat16 or float32.")
-    return conversion
+    return Conversion(dataclasses.replace(source, warnings=(*source.warnings, *warnings)), chosen)
+
+
+def _overflow_in_transformers(report: Fp16Report) -> str | None:
+    """There the norms and the residual stream are fp16 too."""
+    if report.overflow:
+        return report.overflow
+    if norm := next((tensor for tensor in report.tensors if tensor.overflows), None):
+        return f"The tensor {quoted(norm.name)} overflows fp16, in which transformers keeps the norms too."
+    if report.probe is not None and report.probe.residual_peak > FP16_MAX:
+        return (
+            f"The residual stream reaches {report.probe.residual_peak:,.0f} on a short text, and "
+            f"transformers keeps it in fp16, whose limit is {FP16_MAX:,.0f}."
+        )
+    return None
 
 
 def export(

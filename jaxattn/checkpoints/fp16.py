@@ -63,17 +63,21 @@ class Fp16Report:
 
     @property
     def warnings(self) -> list[str]:
+        return self.doubts("--keep-float32")
+
+    def doubts(self, cure: str) -> list[str]:
+        """`cure` is the command's option that takes a part out of fp16."""
         found = []
         for part, probe in self._in_fp16().items():
             if probe.error > LOSSY:
                 found.append(
                     f"{part} ({self._tensors_of(part)}) does not survive fp16: rounding it changes the "
-                    f"residual stream by {probe.error:.0%}. --keep-float32 keeps it exact."
+                    f"residual stream by {probe.error:.0%}. {cure} keeps it exact."
                 )
             elif probe.peak > NEAR_LIMIT:
                 found.append(
                     f"The activations of {part} reach {probe.peak:,.0f}, near fp16's limit of "
-                    f"{FP16_MAX:,.0f}, and may overflow on other texts. --keep-float32 rules that out."
+                    f"{FP16_MAX:,.0f}, and may overflow on other texts. {cure} rules that out."
                 )
         if self.probe is not None and self.probe.logit_difference > LOSSY * self.probe.logit_peak:
             found.append(

@@ -23,6 +23,8 @@ def describe_conversion(conversion: Conversion) -> str:
     if report is not None:
         lines += _ranges(report)
         lines += _forward_pass(report.probe) if report.probe else []
+    if conversion.dtype.name == "bfloat16" and conversion.source.stored_dtypes != {"bfloat16"}:
+        lines.append("The weights are rounded to bf16's 8 significant bits. --dtype float32 avoids that.")
     if conversion.float32_parts:
         lines.append(f"Kept in float32: {', '.join(conversion.float32_parts)}.")
     if report is None or report.overflow is None:

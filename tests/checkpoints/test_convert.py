@@ -90,6 +90,12 @@ def test_the_command_says_what_it_chose_and_carries_the_tokenizer(tmp_path, caps
     assert (tmp_path / "new/out/chat_template.jinja").read_text() == "{{ messages }}"
 
 
+@pytest.mark.parametrize(("case", "rounded"), [("llmc_float32", True), ("llmc_bf16", False)])
+def test_the_command_says_when_it_rounds_to_bf16(case, rounded, tmp_path, capsys):
+    run_convert(source_of(case), tmp_path, "--dtype", "bfloat16")
+    assert ("weights are rounded" in capsys.readouterr().out) == rounded
+
+
 def test_a_terminal_gets_a_progress_bar(monkeypatch):
     class Terminal(io.StringIO):
         def isatty(self):

@@ -8,9 +8,18 @@ import jaxattn
 from jaxattn import CheckpointError
 from jaxattn.checkpoints.fp16 import check_fp16
 from jaxattn.checkpoints.opening import open_source
-from jaxattn.cli import convert
+from jaxattn.cli import convert, export
 from jaxattn.model.weights import named_weights
-from tests.checkpoints.samples import copy_of, expected, logits_of, read_tensors, source_of, write_tensors
+from tests.checkpoints.samples import (
+    assert_same_bits,
+    copy_of,
+    expected,
+    logits_of,
+    read_tensors,
+    source_of,
+    weights_of,
+    write_tensors,
+)
 
 OUTSIDE, HEALTHY = "llama_outside_fp16_range", "gpt2_scaling_keys"
 FP16_TOLERANCE = 0.1  # of logits that reach 10; clamping the large weight moves them by 3.7
@@ -113,18 +122,61 @@ def test_underflow_that_matters_gets_a_warning_and_can_be_cured(tmp_path):
     assert_close_to_float32(jaxattn.load(source, dtype="float16", keep_float32=True), HEALTHY)
 
 
-def test_a_residual_stream_beyond_fp16_does_no_harm(tmp_path):
+def with_large_stream(tmp_path, each):
     writers = [f"h.{i}.{part}.c_proj.bias" for i in range(2) for part in ("attn", "mlp")]
     source = scaled(tmp_path, {})
     tensors = read_tensors(source)
     for name in writers:
-        tensors[f"transformer.{name}"][0] = 30000
+        tensors[f"transformer.{name}"][0] = each
     write_tensors(source, tensors)
+    return source
+
+
+def test_a_residual_stream_beyond_fp16_does_no_harm(tmp_path):
+    source = with_large_stream(tmp_path, 30000)
     probe = check_fp16(open_source(source), keep_float32=False).probe
     assert probe.residual_peak > 100_000
     tokens = expected(HEALTHY)["input_ids"]
     exact, half = (logits_of(jaxattn.load(source, dtype=dtype), tokens) for dtype in ("float32", "float16"))
     assert np.abs(exact - half).max() < FP16_TOLERANCE
+
+
+def test_export_knows_that_transformers_keeps_the_stream_in_fp16(tmp_path, capsys):
+    source = with_large_stream(tmp_path, 30000)
+    with pytest.raises(CheckpointError, match=r"residual stream.*transformers.*float32"):
+        export.main([str(source), str(tmp_path / "hf"), "--dtype", "float16"])
+    convert.main([str(source), str(tmp_path / "half"), "--dtype", "float16"])
+    capsys.readouterr()
+    export.main([str(tmp_path / "half"), str(tmp_path / "hf")])
+    assert "exported as float32" in capsys.readouterr().out
+    assert open_source(tmp_path / "hf").stored_dtypes == {"float32"}
+
+
+def test_export_knows_that_transformers_keeps_the_norms_in_fp16(tmp_path):
+    source = scaled(tmp_path, {})
+    tensors = read_tensors(source)
+    tensors["transformer.h.0.ln_1.weight"][0], tensors["transformer.h.0.ln_1.bias"][0] = 1e5, 0
+    tensors["transformer.wte.weight"][:, 1:3] = 3e4, -3e4  # so that the norm's output is small all the same
+    tensors["transformer.h.0.attn.c_attn.weight"][0] = 0
+    write_tensors(source, tensors)
+    with pytest.raises(CheckpointError, match=r"ln_1\.weight.*norms too"):
+        export.main([str(source), str(tmp_path / "hf"), "--dtype", "float16"])
+
+
+def test_export_warns_with_its_own_options(tmp_path, capsys):
+    export.main([str(with_large_stream(tmp_path, 20000 / 4)), str(tmp_path / "a"), "--dtype", "float16"])
+    export.main([str(rebalanced(tmp_path / "b", 2.0**13)), str(tmp_path / "c"), "--dtype", "float16"])
+    said = capsys.readouterr().out
+    assert "Warning: The residual stream" in said
+    assert "Warning: The activations of blocks.1.mlp" in said
+    assert "--keep-float32" not in said
+
+
+def test_a_healthy_fp16_model_is_exported_as_it_is_stored(tmp_path):
+    convert.main([str(source_of(HEALTHY)), str(tmp_path / "half"), "--dtype", "float16"])
+    export.main([str(tmp_path / "half"), str(tmp_path / "hf")])
+    assert open_source(tmp_path / "hf").stored_dtypes == {"float16", "float32"}
+    assert_same_bits(weights_of(tmp_path / "hf"), weights_of(tmp_path / "half"))
 
 
 def test_nan_weights_are_named(tmp_path):
