@@ -69,8 +69,8 @@ def test_hub_model_matches_transformers(name):
 
     model = jaxattn.load(name, dtype="float32")
     logits = logits_of(model, np.concatenate([answer["input_ids"], answer["greedy"]], axis=1))
-    # TOLERANCE is for logits that reach 10, and float32's rounding grows with them: GPT-2's reach 200.
-    tolerance = TOLERANCE * np.abs(answer["logits"]).max() / 10
+    # float32's rounding grows with the logits: GPT-2's reach 200, and differ by 3e-6 of that.
+    tolerance = max(TOLERANCE, 6e-6 * np.abs(answer["logits"]).max())
     np.testing.assert_allclose(
         logits[:, : ids.size, answer["columns"]], answer["logits"], rtol=0, atol=tolerance
     )
