@@ -18,8 +18,9 @@ import tyro
 import jaxattn
 from benchmarks.timing import Timing, time_jax
 from jaxattn import arguments, dispatch
+from jaxattn.context_parallel.parcels import Block, Pair, Parcel
 from jaxattn.context_parallel.partial_sums import Kernels, Result
-from jaxattn.context_parallel.ring import Block, Pair, Ring
+from jaxattn.context_parallel.ring import Ring
 from jaxattn.hardware import current_hardware
 from pallas_kernels.contract import Inputs, Masks
 from pallas_kernels.masking import Index
@@ -66,19 +67,19 @@ class LocalLinks:
     def rank(self) -> Index:
         return self.shards.rank
 
-    def next_block(self, block: Block, step: Index) -> Block:
+    def pass_on(self, parcel: Parcel, step: Index) -> Parcel:
         source = (self.rank - step - 1) % self.size
-        return Block(self.shards.keys[source], self.shards.values[source], None)
+        block = Block(self.shards.keys[source], self.shards.values[source], None)
+        if not parcel.has_gradients:
+            return Parcel.of(block)
+        return Parcel.of(block, self.send_home(parcel.gradients(), step - 1))
 
-    def next_gradients(self, sums: Pair, step: Index) -> Pair:
+    def send_home(self, gradients: Pair, step: Index) -> Pair:
         if self.mailbox is None:
-            return sums
-        for box, gradient in zip(self.mailbox, sums, strict=True):
+            return gradients
+        for box, gradient in zip(self.mailbox, gradients, strict=True):
             box[(self.rank - step) % self.size] += gradient
-        return jnp.zeros_like(sums[0]), jnp.zeros_like(sums[1])
-
-    def own_gradients(self, sums: Pair, step: int) -> Pair:
-        return self.next_gradients(sums, step)
+        return jnp.zeros_like(gradients[0]), jnp.zeros_like(gradients[1])
 
 
 def ring_of(shards: Shards, mailbox: Any = None) -> Ring:
@@ -203,4 +204,4 @@ def main(options: Options) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(tyro.cli(Options)))
+    sys.exit(main(tyro.cli(Options, description=__doc__)))

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,7 +18,12 @@ from jaxattn.context_parallel.partial_sums import Result
 from jaxattn.context_parallel.shards import as_returned, attend_call, check_options
 from jaxattn.errors import InputError
 from jaxattn.hardware import current_hardware
+from jaxattn.sharding import MASKS
 from pallas_kernels.contract import Inputs, Masks, Options
+
+# Layouts as in `jaxattn.sharding`, with s for the sequence.
+SEQUENCES: Any = Inputs(*["bsh"] * 3), "bs", "bs"  # type: ignore[arg-type, call-arg]
+RESULT = "bsh", "bhs"
 
 type Sequences = tuple[Inputs, jax.Array | None, jax.Array | None]  # what has a length: inputs, segment ids
 
@@ -62,36 +69,58 @@ def context_parallel_attention(
     if axis_name in jax.sharding.get_abstract_mesh().manual_axes:
         raise InputError(f"This is inside a shard_map over {axis_name!r}; call ring_attention on the shards.")
     call = arguments.parse(current_hardware(query, key, value), query, key, value, **options)
-    result = _attend(_Split(mesh, axis_name), strategy, implementation, call.options, *call[:3])
+    result = _attend(
+        _Split.of(mesh, axis_name, call.inputs), strategy, implementation, call.options, *call[:3]
+    )
     return as_returned(result, jnp.shape(query), return_residual=return_residual)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Split:
+    """The mesh axes of the sequence and, if they are Explicit, of the batch and the heads."""
+
     mesh: Mesh | AbstractMesh
     axis_name: str
+    batch: tuple[str, ...]
+    heads: tuple[str, ...]
+
+    @classmethod
+    def of(cls, mesh: Mesh | AbstractMesh, axis_name: str, inputs: Inputs) -> "_Split":
+        def other_axes(entry: Any) -> tuple[str, ...]:
+            return tuple(name for name in jax.tree.leaves(entry) if name != axis_name)
+
+        batch, _, heads, _ = map(other_axes, jax.typeof(inputs.query).sharding.spec)
+        cuts_a_group = inputs.key.shape[2] % math.prod(mesh.shape[name] for name in heads)
+        return cls(mesh, axis_name, batch, () if cuts_a_group else heads)
 
     @property
     def count(self) -> int:
         return self.mesh.shape[self.axis_name]
 
-    def place(self, x: jax.Array, axis: int | None) -> jax.Array:
-        """On an Explicit axis, splits `axis` of `x` and no other over it. XLA does that for an Auto one."""
-        if self.axis_name not in self.mesh.explicit_axes:
-            return x
-        spec: list[Any] = []
-        for i, entry in enumerate(jax.typeof(x).sharding.spec):
-            names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
-            others = tuple(name for name in names if name != self.axis_name)
-            spec.append(self.axis_name if i == axis else others or None)
-        return jax.reshard(x, jax.NamedSharding(self.mesh, jax.P(*spec)))
+    def spec(self, layout: str) -> jax.P:
+        axes = {"b": self.batch, "s": self.axis_name, "h": self.heads}
+        return jax.P(*(axes.get(name) or None for name in layout))
 
-    def resize(self, x: jax.Array, length: int, axis: int = 1) -> jax.Array:
-        """Pads with zeros or cuts. The result is split along `axis` if its length allows."""
-        if length != x.shape[axis]:
-            widths = [(0, length - x.shape[axis] if i == axis else 0, 0) for i in range(x.ndim)]
-            x = jax.lax.pad(self.place(x, None), jnp.zeros((), x.dtype), widths)
-        return self.place(x, None if length % self.count else axis)
+    def place(self, x: jax.Array, layout: str, length: int | None = None) -> jax.Array:
+        """Shards `x` over the Explicit axes, its sequence padded with zeros or cut to `length`."""
+        sizes = dict(zip(layout, x.shape, strict=False))
+        widths = [(0, 0, 0)] * x.ndim
+        if length is not None:
+            widths[layout.index("s")] = (0, length - sizes["s"], 0)
+
+        def resize(x: jax.Array) -> jax.Array:
+            return jax.lax.pad(x, jnp.zeros((), x.dtype), widths)
+
+        if not (explicit := self.mesh.explicit_axes):
+            return resize(x)
+        if self.axis_name not in explicit or (length or 0) % self.count:
+            layout = layout.replace("s", ".")
+        sharding = jax.NamedSharding(self.mesh, self.spec(layout))
+        if length == sizes.get("s"):
+            return jax.reshard(x, sharding)
+        # Explicit axes refuse to resize what they split. XLA does it by moving only the shards' edges.
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return jax.sharding.auto_axes(resize, axes=explicit, out_sharding=self.spec(layout))(x)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -107,11 +136,13 @@ def _attend(
     axis_name, queries = split.axis_name, inputs.query.shape[1]
     zigzag = split.count > 1 and strategy != "ulysses" and _is_lopsided(options, inputs.key.shape[1])
     multiple = split.count * (2 if zigzag else 1)
-    sequences = jax.tree.map(
-        lambda x: split.resize(x, -(-x.shape[1] // multiple) * multiple),
+    sequences = _map_layouts(
+        lambda x, layout: split.place(x, layout, -(-x.shape[1] // multiple) * multiple),
         (inputs, masks.query_segments, masks.key_segments),
+        SEQUENCES,
     )
     masks = _hide_padding(inputs, masks, options, multiple)._replace(query_segments=None, key_segments=None)
+    operands = sequences, *_map_layouts(split.place, (sinks, masks), ("h", MASKS))
 
     def on_shards(sequences: Sequences, sinks: jax.Array | None, masks: Masks) -> Result:
         if zigzag:
@@ -127,14 +158,19 @@ def _attend(
             )
         return out, lse
 
+    # The Explicit axes go into the same shard_map: JAX cannot pass every residual out of a nested one.
     out, lse = jax.shard_map(
         on_shards,
         mesh=split.mesh,
-        in_specs=(jax.P(None, axis_name), jax.P(), jax.P()),
-        out_specs=(jax.P(None, axis_name), jax.P(None, None, axis_name)),
-        axis_names={axis_name},
-    )(sequences, *jax.tree.map(lambda x: split.place(x, None), (sinks, masks)))
-    return split.resize(out, queries), split.resize(lse, queries, axis=2)
+        in_specs=_map_layouts(lambda _, layout: split.spec(layout), operands, (SEQUENCES, "h", MASKS)),
+        out_specs=tuple(map(split.spec, RESULT)),
+        axis_names={axis_name, *split.mesh.explicit_axes},
+    )(*operands)
+    return split.place(out, RESULT[0], queries), split.place(lse, RESULT[1], queries)
+
+
+def _map_layouts(function: Callable[[jax.Array, str], Any], arrays: Any, layouts: Any) -> Any:
+    return jax.tree.map(lambda layout, x: None if x is None else function(x, layout), layouts, arrays)
 
 
 def _is_lopsided(options: Options, keys: int) -> bool:

@@ -94,12 +94,12 @@ def to_zigzag[A: (np.ndarray, jax.Array)](x: A, shards: int, *, axis: int = 1) -
     Raises:
         ValueError: the length is no multiple of 2 x `shards`.
     """
-    return _take_chunks(x, _zigzag_order(shards), axis)
+    return _reorder(x, shards, axis, inverse=False)
 
 
 def from_zigzag[A: (np.ndarray, jax.Array)](x: A, shards: int, *, axis: int = 1) -> A:
     """Undoes `to_zigzag`."""
-    return _take_chunks(x, np.argsort(_zigzag_order(shards)), axis)
+    return _reorder(x, shards, axis, inverse=True)
 
 
 def deal_zigzag(x: jax.Array, axis_name: Hashable) -> jax.Array:
@@ -127,33 +127,28 @@ def _swapped_on_odd_ranks(pair: list[jax.Array], axis_name: Hashable) -> list[ja
     return [jnp.where(odd, pair[1], pair[0]), jnp.where(odd, pair[0], pair[1])]
 
 
-def _zigzag_order(shards: int) -> np.ndarray:
+def _reorder(x: Any, shards: int, axis: int, *, inverse: bool) -> Any:
+    x = x if isinstance(x, jax.Array) else np.asarray(x)
     if not isinstance(shards, numbers.Integral) or shards < 1:
         raise InputError(f"shards is {shards!r}; pass the size of the mesh axis, an int of 1 or more.")
-    return np.stack([np.arange(shards), np.arange(2 * shards - 1, shards - 1, -1)], axis=1).ravel()
-
-
-def _take_chunks(x: Any, order: np.ndarray, axis: int) -> Any:
-    x, chunks = x if isinstance(x, jax.Array) else np.asarray(x), len(order)
     if not -x.ndim <= axis < x.ndim:
         raise InputError(f"axis is {axis}, and the array has shape {x.shape}; pass the axis of its length.")
-    if chunks == 2:  # one shard holds everything, in natural order
+    if shards == 1:
         return x
-    axis, length = axis % x.ndim, x.shape[axis]
+    axis, length, chunks = axis % x.ndim, x.shape[axis], 2 * shards
     if length % chunks:
         below = length - length % chunks
         raise InputError(
-            f"Zigzag order over {chunks // 2} shards needs a length that is a multiple of {chunks}, "
+            f"Zigzag order over {shards} shards needs a length that is a multiple of {chunks}, "
             f"not {length}; the nearest that would fit: {f'{below} or ' if below else ''}{below + chunks}."
         )
-    if isinstance(x, np.ndarray):
-        parts = np.split(x, chunks, axis)
-        return np.concatenate([parts[i] for i in order], axis)
-    sharding = jax.typeof(x).sharding
-    if sharding.spec[axis] is None:
-        pieces = jnp.split(x, chunks, axis)
-        return jnp.concatenate([pieces[i] for i in order], axis)
-    # A length that is split over an Explicit axis cannot be cut into chunks where it lies.
-    placed = sharding if isinstance(x, jax.core.Tracer) else x.sharding
-    joined = jax.P(*(None if i == axis else names for i, names in enumerate(sharding.spec)))
-    return jax.reshard(_take_chunks(jax.reshard(x, placed.update(spec=joined)), order, axis), placed)
+    if isinstance(x, jax.Array) and (sharding := jax.typeof(x).sharding).spec[axis] is not None:
+        # A length that is split over an Explicit axis cannot be cut into chunks where it lies.
+        placed: Any = sharding if isinstance(x, jax.core.Tracer) else x.sharding
+        joined = placed.update(spec=jax.P(*(None if i == axis else s for i, s in enumerate(sharding.spec))))
+        return jax.reshard(_reorder(jax.reshard(x, joined), shards, axis, inverse=inverse), placed)
+    xp, before, after = x.__array_namespace__(), x.shape[:axis], x.shape[axis + 1 :]
+    # Natural order is [half, shard, chunk] and zigzag [shard, half, chunk]; the second half runs backwards.
+    grid, source, target = ((shards, 2), axis + 1, axis) if inverse else ((2, shards), axis, axis + 1)
+    first, second = xp.moveaxis(x.reshape(*before, *grid, length // chunks, *after), source, 0)
+    return xp.stack([first, xp.flip(second, axis=axis)], axis=target).reshape(x.shape)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 
 from jaxattn import dispatch, sharding
@@ -68,11 +69,13 @@ class Kernels:
     def differentiate(self, inputs: Inputs, upstream: Upstream, piece: Piece, sums: Inputs | None) -> Inputs:
         """`sums` with this piece's gradients added. None stands for zeros, before a piece that is all."""
         rows, columns = piece.rows, piece.columns
-        d_out = rows.read(upstream.d_out)
+        operands, masks = _operands(inputs, piece)
+        # XLA would fuse these slices into the kernel call, and there give dK and dV one buffer of zeros.
+        operands, d_out = lax.optimization_barrier((operands, rows.read(upstream.d_out)))
         # Delta is the same for every piece. It enters as a cotangent of lse, so `out` is not read again.
         result = jnp.zeros_like(d_out), rows.read(upstream.lse, 2)
         cotangents = d_out, -rows.read(upstream.delta, 2)
-        part = self.backward(*_operands(inputs, piece), piece.options, result, cotangents, jnp.float32)
+        part = self.backward(operands, masks, piece.options, result, cotangents, jnp.float32)
         if sums is None:
             return part
         return Inputs(

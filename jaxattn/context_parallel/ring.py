@@ -8,27 +8,19 @@ The steps are a loop, so neither memory nor the program grows with the ring.
 """
 
 import dataclasses
-import functools
 from collections.abc import Hashable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxattn.context_parallel.layouts import Shard
+from jaxattn.context_parallel.parcels import Block, Pair, Parcel
 from jaxattn.context_parallel.partial_sums import Kernels, Result, Upstream, nothing_seen, zeros_like
-from jaxattn.context_parallel.pieces import Meeting
+from jaxattn.context_parallel.pieces import Meeting, Piece
 from pallas_kernels.contract import Inputs, Masks, Options
 from pallas_kernels.masking import Index
-
-type Pair = tuple[jax.Array, jax.Array]  # the gradients of a block's keys and values
-
-
-class Block(NamedTuple):
-    key: jax.Array
-    value: jax.Array
-    segments: jax.Array | None
 
 
 class Links(Protocol):
@@ -40,14 +32,11 @@ class Links(Protocol):
     @property
     def rank(self) -> Index: ...
 
-    def next_block(self, block: Block, step: Index) -> Block:
-        """Sends on the block of `step`, and returns that of the step after."""
+    def pass_on(self, parcel: Parcel, step: Index) -> Parcel:
+        """Sends the block of `step`, and any gradients of the one before. Returns the same for `step + 1`."""
 
-    def next_gradients(self, sums: Pair, step: Index) -> Pair:
-        """Sends on the sums for the block of `step`, and returns those for the step after."""
-
-    def own_gradients(self, sums: Pair, step: int) -> Pair:
-        """Sends home the sums for the block of the last step, `step`, and returns this rank's own."""
+    def send_home(self, gradients: Pair, step: int) -> Pair:
+        """Sends the gradients for the block of the last step, `step`, and returns this rank's own."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,14 +51,11 @@ class MeshLinks:
     def rank(self) -> Index:
         return lax.axis_index(self.axis_name)
 
-    def next_block(self, block: Block, step: Index) -> Block:
-        return self._shift(block, 1)
+    def pass_on(self, parcel: Parcel, step: Index) -> Parcel:
+        return self._shift(parcel, 1)
 
-    def next_gradients(self, sums: Pair, step: Index) -> Pair:
-        return self._shift(sums, 1)
-
-    def own_gradients(self, sums: Pair, step: int) -> Pair:
-        return self._shift(sums, -step)
+    def send_home(self, gradients: Pair, step: int) -> Pair:
+        return self._shift(gradients, -step)
 
     def _shift[T](self, arrays: T, ranks: int) -> T:
         moves = [(rank, (rank + ranks) % self.size) for rank in range(self.size)]
@@ -87,52 +73,58 @@ class Ring:
         return Shard(inputs.query.shape[1], self.links.size, self.links.rank, self.zigzag)
 
     def forward(self, inputs: Inputs, masks: Masks) -> Result:
-        def meet(step: Index, block: Block, result: Result) -> Result:
-            work = functools.partial(self.kernels.attend, Inputs(inputs.query, block.key, block.value))
-            return self._meeting(inputs, masks, block, step).for_each_piece(work, result)
+        def meet(step: Index, parcel: Parcel, result: Result) -> Result:
+            def work(piece: Piece, result: Result) -> Result:
+                return self.kernels.attend(_with_keys_of(parcel, inputs), piece, result)
 
-        def one_step(step: Index, carried: tuple[Block, Result]) -> tuple[Block, Result]:
-            block, result = carried
-            return self.links.next_block(block, step), meet(step, block, result)
+            return self._meeting(inputs, masks, parcel, step).for_each_piece(work, result)
 
-        own = Block(inputs.key, inputs.value, masks.key_segments)
-        block = self.links.next_block(own, 0)
+        def one_step(step: Index, carried: tuple[Parcel, Result]) -> tuple[Parcel, Result]:
+            parcel, result = carried
+            return self.links.pass_on(parcel, step), meet(step, parcel, result)
+
+        own = Parcel.of(Block(inputs.key, inputs.value, masks.key_segments))
+        arrived = self.links.pass_on(own, 0)
         if (piece := self._meeting(inputs, masks, own, 0).own_piece()) is None:
             result = meet(0, own, nothing_seen(inputs.query))
         else:
             result = self.kernels.attend(inputs, piece, None)
-        return lax.fori_loop(1, self._steps(inputs, masks), one_step, (block, result))[1]
+        return lax.fori_loop(1, self._steps(inputs, masks), one_step, (arrived, result))[1]
 
     def backward(self, inputs: Inputs, masks: Masks, result: Result, cotangents: Result) -> Inputs:
-        upstream, steps = Upstream.of(result, cotangents), self._steps(inputs, masks)
+        # Without the barrier XLA would reuse the forward pass's first parcel, and keep it for every layer.
+        inputs, upstream = lax.optimization_barrier((inputs, Upstream.of(result, cotangents)))
+        steps = self._steps(inputs, masks)
 
-        def meet(step: Index, block: Block, d_query: jax.Array) -> Inputs:
-            visitors = Inputs(inputs.query, block.key, block.value)
-            work = functools.partial(self.kernels.differentiate, visitors, upstream)
-            sums = zeros_like(visitors)._replace(query=d_query)
-            return self._meeting(inputs, masks, block, step).for_each_piece(work, sums)
+        def meet(step: Index, parcel: Parcel, d_query: jax.Array) -> Inputs:
+            def work(piece: Piece, sums: Inputs) -> Inputs:
+                return self.kernels.differentiate(_with_keys_of(parcel, inputs), upstream, piece, sums)
 
-        def one_step(step: Index, carried: tuple[Block, Inputs]) -> tuple[Block, Inputs]:
-            block, sums = carried
-            following = self.links.next_block(block, step)
-            d_key, d_value = self.links.next_gradients((sums.key, sums.value), step - 1)
-            mine = meet(step, block, sums.query)
-            return following, Inputs(mine.query, d_key + mine.key, d_value + mine.value)
+            sums = zeros_like(inputs)._replace(query=d_query)
+            return self._meeting(inputs, masks, parcel, step).for_each_piece(work, sums)
 
-        own = Block(inputs.key, inputs.value, masks.key_segments)
-        block = self.links.next_block(own, 0)
+        def one_step(step: Index, carried: tuple[Parcel, jax.Array]) -> tuple[Parcel, jax.Array]:
+            parcel, d_query = carried
+            arrived = self.links.pass_on(parcel, step)
+            mine = meet(step, parcel, d_query)
+            d_key, d_value = arrived.gradients()
+            return Parcel.of(arrived.block(), (d_key + mine.key, d_value + mine.value)), mine.query
+
+        own = Parcel.of(Block(inputs.key, inputs.value, masks.key_segments))
+        arrived = self.links.pass_on(own, 0)
         if (piece := self._meeting(inputs, masks, own, 0).own_piece()) is None:
             sums = meet(0, own, zeros_like(inputs.query))
         else:
             sums = self.kernels.differentiate(inputs, upstream, piece, None)
-        _, sums = lax.fori_loop(1, steps, one_step, (block, sums))
-        return Inputs(sums.query, *self.links.own_gradients((sums.key, sums.value), steps - 1))
+        carried = Parcel.of(arrived.block(), (sums.key, sums.value)), sums.query
+        parcel, d_query = lax.fori_loop(1, steps, one_step, carried)
+        return Inputs(d_query, *self.links.send_home(parcel.gradients(), steps - 1))
 
-    def _meeting(self, inputs: Inputs, masks: Masks, block: Block, step: Index) -> Meeting:
+    def _meeting(self, inputs: Inputs, masks: Masks, parcel: Parcel, step: Index) -> Meeting:
         queries = self.queries(inputs)
         source = (queries.rank - jnp.asarray(step, jnp.int32)) % queries.count
-        keys = dataclasses.replace(queries, length=inputs.key.shape[1], rank=source)
-        return Meeting(queries, keys, masks._replace(key_segments=block.segments), self.options)
+        keys = dataclasses.replace(queries, length=parcel.length, rank=source)
+        return Meeting(queries, keys, masks._replace(key_segments=parcel.block().segments), self.options)
 
     def _steps(self, inputs: Inputs, masks: Masks) -> int:
         """A causal window over contiguous shards reaches only so many ranks back."""
@@ -141,3 +133,9 @@ class Ring:
         if left is None or self.options.right != 0 or self.zigzag or not aligned:
             return self.links.size
         return min(1 + -(-left // length), self.links.size)
+
+
+def _with_keys_of(parcel: Parcel, inputs: Inputs) -> Inputs:
+    """Called inside a piece's branch, so that XLA unpacks only the keys that the piece reads."""
+    key, value, _ = parcel.block()
+    return Inputs(inputs.query, key, value)

@@ -22,7 +22,7 @@ from jaxattn.sharding import INPUTS, MASKS, RESULT
 from pallas_kernels import dropout
 from pallas_kernels.contract import Inputs, Masks
 from pallas_kernels.masking import MAX_POSITION
-from pallas_kernels.varying import vary_like, vary_together
+from pallas_kernels.varying import vary_like
 
 STRATEGIES = ("ring", "all_gather", "ulysses")
 
@@ -111,15 +111,18 @@ def attend_call(
     """`call` holds shards of the inputs and the segment ids, and is otherwise global."""
     count = lax.axis_size(axis_name)
 
+    def run(call: Call) -> Result:
+        return vjp.attend(_passes(call, axis_name, strategy, implementation, zigzag=zigzag), *call[:3])
+
     def on_this_device(inputs: Inputs, sinks: jax.Array | None, masks: Masks) -> Result:
         if count > 1:
             inputs = vary_like(inputs, lax.axis_index(axis_name))
-        local = Call(*vary_together((inputs, sinks, masks)), call.options)
-        if by_heads := strategy == "ulysses" and count > 1:
-            local = ulysses.split_by_heads(local, axis_name, zigzag=zigzag)
-        passes = _passes(local, axis_name, strategy, implementation, zigzag=zigzag)
-        result = vjp.attend(passes, local.inputs, local.sinks, local.masks)
-        return ulysses.split_by_sequence(result, axis_name, zigzag=zigzag) if by_heads else result
+        # Sinks and masks are cast later: as residuals, their casts could not leave a nested shard_map.
+        local = Call(vary_like(inputs, (inputs, sinks, masks)), sinks, masks, call.options)
+        if strategy != "ulysses" or count == 1:
+            return run(local)
+        exchange = ulysses.Exchange.of(inputs, axis_name, zigzag=zigzag)
+        return exchange.split_by_sequence(run(exchange.split_by_heads(local)))
 
     return sharding.over_explicit_axes(on_this_device, (INPUTS, "h", MASKS), RESULT, *call[:3])
 

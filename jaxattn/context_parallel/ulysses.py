@@ -1,5 +1,10 @@
-"""Ulysses: an all-to-all gives each rank the whole sequence for some heads, and another undoes it."""
+"""Ulysses: an all-to-all gives each rank the whole sequence for some heads, and another undoes it.
 
+Groups of heads are dealt to the ranks in turn, not in runs. So heads that are already split over another
+mesh axis stay where they are along it.
+"""
+
+import dataclasses
 import math
 from collections.abc import Hashable
 
@@ -15,40 +20,57 @@ from jaxattn.errors import InputError
 from pallas_kernels.contract import Inputs
 
 
-def split_by_heads(call: Call, axis_name: Hashable, *, zigzag: bool) -> Call:
-    """This rank's heads of the call, over the whole sequence in natural order."""
-    count, (query, key, value, _) = lax.axis_size(axis_name), call.inputs
-    heads, kv_heads = query.shape[2], key.shape[2]
-    _check_heads(heads, count, axis_name)
+@dataclasses.dataclass(frozen=True)
+class Exchange:
+    axis_name: Hashable
+    zigzag: bool
+    groups: int  # the key/value heads that each rank gets
 
-    def exchange(x: jax.Array) -> jax.Array:
-        x = lax.all_to_all(x, axis_name, split_axis=2, concat_axis=1, tiled=True)
-        return from_zigzag(x, count) if zigzag else x
+    @classmethod
+    def of(cls, inputs: Inputs, axis_name: Hashable, *, zigzag: bool) -> "Exchange":
+        count, kv_heads = lax.axis_size(axis_name), inputs.key.shape[2]
+        _check_heads(inputs.query.shape[2], count, axis_name)
+        return cls(axis_name, zigzag, kv_heads // math.gcd(count, kv_heads))
 
-    def my_heads(x: jax.Array | None, axis: int) -> jax.Array | None:
-        first = lax.axis_index(axis_name) * (heads // count)
-        return None if x is None else lax.dynamic_slice_in_dim(x, first, heads // count, axis)
+    @property
+    def count(self) -> int:
+        return lax.axis_size(self.axis_name)
 
-    def whole(ids: jax.Array | None) -> jax.Array | None:
-        return None if ids is None else gather_sequence(ids, axis_name, zigzag=zigzag)
+    def split_by_heads(self, call: Call) -> Call:
+        """This rank's heads of the call, over the whole sequence in natural order."""
+        (query, key, value, _), masks = call.inputs, call.masks
+        copies = self.groups * self.count // key.shape[2]  # for ranks that share a key/value head
+        inputs = Inputs(query, jnp.repeat(key, copies, axis=2), jnp.repeat(value, copies, axis=2))
+        query_segments, key_segments = jax.tree.map(
+            lambda ids: gather_sequence(ids, self.axis_name, zigzag=self.zigzag),
+            (masks.query_segments, masks.key_segments),
+        )
+        seeds = self._my_heads(masks.dropout_seeds, 1)
+        masks = masks._replace(query_segments=query_segments, key_segments=key_segments, dropout_seeds=seeds)
+        return Call(jax.tree.map(self._to_heads, inputs), self._my_heads(call.sinks, 0), masks, call.options)
 
-    # Ranks that share a key/value head each get a copy of it.
-    copies = count // math.gcd(count, kv_heads)
-    inputs = Inputs(exchange(query), *(exchange(jnp.repeat(x, copies, axis=2)) for x in (key, value)))
-    masks = call.masks._replace(
-        query_segments=whole(call.masks.query_segments),
-        key_segments=whole(call.masks.key_segments),
-        dropout_seeds=my_heads(call.masks.dropout_seeds, 1),
-    )
-    return Call(inputs, my_heads(call.sinks, 0), masks, call.options)
+    def split_by_sequence(self, result: Result) -> Result:
+        return self._to_sequence(result[0]), self._to_sequence(result[1].swapaxes(1, 2)).swapaxes(1, 2)
 
+    def _to_heads(self, x: jax.Array) -> jax.Array:
+        x = self._by_rank(x, 2, self.count)
+        x = lax.collapse(lax.all_to_all(x, self.axis_name, split_axis=3, concat_axis=1, tiled=True), 2, 5)
+        return from_zigzag(x, self.count) if self.zigzag else x
 
-def split_by_sequence(result: Result, axis_name: Hashable, *, zigzag: bool) -> Result:
-    def exchange(x: jax.Array, length_axis: int, head_axis: int) -> jax.Array:
-        x = to_zigzag(x, lax.axis_size(axis_name), axis=length_axis) if zigzag else x
-        return lax.all_to_all(x, axis_name, split_axis=length_axis, concat_axis=head_axis, tiled=True)
+    def _to_sequence(self, x: jax.Array) -> jax.Array:
+        x = self._by_rank(to_zigzag(x, self.count) if self.zigzag else x, 2, 1)
+        return lax.collapse(lax.all_to_all(x, self.axis_name, split_axis=1, concat_axis=3, tiled=True), 2, 5)
 
-    return exchange(result[0], 1, 2), exchange(result[1], 2, 1)
+    def _my_heads(self, x: jax.Array | None, axis: int) -> jax.Array | None:
+        if x is None:
+            return None
+        rank = lax.axis_index(self.axis_name)
+        mine = lax.dynamic_index_in_dim(self._by_rank(x, axis, self.count), rank, axis + 1)
+        return lax.collapse(mine, axis, axis + 3)
+
+    def _by_rank(self, x: jax.Array, axis: int, ranks: int) -> jax.Array:
+        """Heads become [group, rank, head in the group]."""
+        return x.reshape(*x.shape[:axis], self.groups, ranks, -1, *x.shape[axis + 1 :])
 
 
 def _check_heads(heads: int, count: int, axis_name: Hashable) -> None:

@@ -13,6 +13,7 @@ from jaxattn.context_parallel.layouts import Shard
 from jaxattn.context_parallel.partial_sums import Kernels, Result
 from pallas_kernels import softmax
 from pallas_kernels.contract import Inputs, Masks, Options
+from pallas_kernels.varying import vary_like
 
 # A remat policy that saves this name keeps out and lse, and so never runs the forward pass twice.
 RESIDUAL_NAME = "attention"
@@ -51,7 +52,7 @@ class Unsplit:
 # Both passes are jitted, so a model traces each once for all of its layers.
 @functools.partial(jax.jit, static_argnums=0)
 def _forward(strategy: Strategy, inputs: Inputs, sinks: jax.Array | None, masks: Masks) -> Result:
-    out, lse = strategy.forward(inputs, masks)
+    out, lse = strategy.forward(inputs, vary_like(masks, inputs))
     if sinks is not None:
         out, lse = softmax.add_sinks(out, lse, sinks)
         if masks.query_lengths is not None:  # a query that is not there has no sink either
@@ -70,12 +71,14 @@ def _forward_and_save(
 @functools.partial(jax.jit, static_argnums=0)
 def _backward(strategy: Strategy, saved: Saved, cotangents: Result) -> tuple[Inputs, jax.Array | None, None]:
     inputs, sinks, masks, result = saved
-    gradients = strategy.backward(inputs, masks, result, cotangents)
+    gradients = strategy.backward(inputs, vary_like(masks, inputs), result, cotangents)
     gradients = jax.tree.map(lambda x: x.astype(inputs.query.dtype), gradients)
     if sinks is None:
         return gradients, None, None
     lse, delta = softmax.backward_rows(*result, *cotangents)
-    return gradients, -(jnp.exp(sinks[:, None] - lse) * delta).sum((0, 2)), None
+    d_sinks = -(jnp.exp(sinks[:, None] - lse) * delta).sum((0, 2))
+    shared_over = jax.typeof(d_sinks).manual_axis_type.varying - jax.typeof(sinks).manual_axis_type.varying
+    return gradients, jax.lax.psum(d_sinks, tuple(sorted(shared_over, key=str))), None
 
 
 attend = jax.custom_vjp(_forward, nondiff_argnums=(0,))
