@@ -47,6 +47,20 @@ class LossScaleConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class ProcessConfig:
+    """Several processes. Under srun, mpirun and torchrun these come from the launcher's variables."""
+
+    coordinator: str | None = None
+    """HOST:PORT, where rank 0 listens for the others."""
+    count: int | None = None
+    """The processes in all; 1 ignores a launcher's variables."""
+    rank: int | None = None
+    """This process's number, from 0."""
+    local_rank: int | None = None
+    """Its number on its own host, which picks its GPU. Without one it takes all that it sees."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     data: str | None = None
     """Text or token files: a file, a folder or a glob. "pydoc" is the English in Python's own manual."""
@@ -71,6 +85,21 @@ class TrainConfig:
     """Split each batch into this many parts, to save memory."""
     sequence_length: int | None = None
     """By default the model's context_length; at most 1024 of it when fine-tuning."""
+    pack_documents: bool = False
+    """Each document in a sequence starts at position 0 and sees no other."""
+    end_of_document: int | None = None
+    """The token id that ends a document; by default the tokenizer's end-of-text token."""
+
+    context_parallel: int = 1
+    """Split each sequence over this many devices."""
+    context_strategy: Literal["ring", "all_gather", "ulysses"] = "ring"
+    """How attention reaches across those devices."""
+    data_parallel: int | None = None
+    """Split each batch over this many groups of context_parallel devices; by default all there are."""
+    fsdp: bool = False
+    """Shard the weights and the optimizer's state over all devices."""
+    remat: bool = False
+    """Save memory: the backward pass computes each block again, all but its attention."""
 
     validation_fraction: float = 0.1
     """The end of the data that is held out, unless some files have "val" in their names."""
@@ -97,6 +126,12 @@ class TrainConfig:
     """Those fields of `jaxattn.GPTConfig` that were given; it checks them itself."""
     optimizer: OptimizerConfig = OptimizerConfig()
     loss_scale: LossScaleConfig = LossScaleConfig()
+    processes: ProcessConfig = ProcessConfig()
+
+    @property
+    def part_size(self) -> int:
+        """The sequences that go through the model at once, on all devices together."""
+        return self.batch_size // self.accumulation_steps
 
 
 # Each key's least value, and the value that it must stay below.
@@ -107,6 +142,9 @@ _RANGES: dict[str, tuple[float, float]] = {
     "batch_size": _SIZE,
     "accumulation_steps": _SIZE,
     "sequence_length": _SIZE,
+    "end_of_document": _COUNT,
+    "context_parallel": _SIZE,
+    "data_parallel": _SIZE,
     "validation_fraction": _FRACTION,
     "eval_every": _COUNT,
     "eval_tokens": _AMOUNT,
@@ -123,6 +161,9 @@ _RANGES: dict[str, tuple[float, float]] = {
     "optimizer.eps": (1e-30, math.inf),
     "optimizer.weight_decay": _AMOUNT,
     "optimizer.clip_norm": _AMOUNT,
+    "processes.count": _SIZE,
+    "processes.rank": _COUNT,
+    "processes.local_rank": _COUNT,
 }
 
 
@@ -146,6 +187,8 @@ def check_config(config: TrainConfig) -> None:
     for key in ("data", "out", "init_from", "tokenizer"):
         if settings[key] == "":
             raise InputError(f"{key} is empty. Give it a value, or leave it out.")
+    if config.end_of_document is not None and not config.pack_documents:
+        raise InputError("end_of_document does nothing alone. Add --pack-documents, or leave it out.")
     if config.batch_size % config.accumulation_steps:
         raise InputError(
             f"batch_size {config.batch_size} does not split into {config.accumulation_steps} equal parts. "

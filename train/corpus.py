@@ -31,8 +31,10 @@ class Corpus:
     tokenizer: Tokenizer | None
     """None for token files that came without one."""
 
-    def largest_id(self) -> int:
-        return max(int(shard.max()) for shard in (*self.train, *self.validation))
+    def largest_id(self, part: int = 0, parts: int = 1) -> int:
+        """In one of `parts` equal parts of the tokens, so that processes can share the reading."""
+        shards = (*self.train, *self.validation)
+        return max(int(np.array_split(shard, parts)[part].max(initial=0)) for shard in shards)
 
     def summary(self) -> dict[str, int | str]:
         """What a resumed run must find again. It follows the tokens, so the files may move."""

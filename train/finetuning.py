@@ -1,7 +1,9 @@
 """`--init-from`: the source decides the architecture, the tokenizer and the first weights."""
 
 import dataclasses
+from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 
 from jaxattn.checkpoints.opening import open_source
@@ -33,9 +35,9 @@ def open_pretrained(name: str, config: TrainConfig) -> Source:
     return dataclasses.replace(source, config=shape)
 
 
-def pretrained_weights(source: Source) -> Weights:
+def pretrained_weights(source: Source, place: Callable[[jax.Array], jax.Array]) -> Weights:
     # Copied: the step overwrites its weights, and `read` may give a view of the source's file.
     return {
-        name: jnp.array(weight.read(jnp.float32), copy=True).block_until_ready()
+        name: place(jnp.array(weight.read(jnp.float32), copy=True)).block_until_ready()
         for name, weight in source.weights.items()
     }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +17,20 @@ from jaxattn.errors import InputError
 from jaxattn.hardware import current_hardware
 from jaxattn.model import GPT, GPTConfig
 from jaxattn.model.weights import abstract_model, named_weights
+from jaxattn.tokenizer import Tokenizer
 
 from .batches import Batch, TrainingBatches, validation_batches
 from .config import TrainConfig
 from .corpus import Corpus, load_corpus
+from .documents import end_of_document
 from .finetuning import DEFAULT_LENGTH, open_pretrained, pretrained_weights
+from .mesh import available_devices, choose_mesh
 from .optimizer import Weights, make_optimizer, make_schedule
+from .placement import Placement
+from .processes import failing_together, gather
 from .run_folder import name_tokenizer
 from .sample import prompt_tokens
-from .step import Learner
+from .step import Learner, TrainState
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,6 +39,7 @@ class Job:
     corpus: Corpus
     batches: TrainingBatches
     validation: list[Batch]
+    """This process's rows of each batch."""
     learner: Learner
     source: Source | None
     """The model to fine-tune."""
@@ -40,12 +47,35 @@ class Job:
     """Empty when there will be no sample."""
     plan: Plan
     dtype_reason: str
+    devices: int
+    """How many there are; the mesh may leave some idle."""
 
     def first_weights(self) -> Weights:
         if self.source is not None:
-            return pretrained_weights(self.source)
+            return pretrained_weights(self.source, self.place)
         # Not under jit: each shape compiles once, where one program would hold a generator for each layer.
-        return named_weights(GPT(self.learner.model.config, rngs=nnx.Rngs(self.config.seed)))
+        return self.place(named_weights(GPT(self.learner.model.config, rngs=nnx.Rngs(self.config.seed))))
+
+    def first_state(self) -> TrainState:
+        weights, init, placement = self.first_weights(), self.learner.optimizer.init, self.learner.placement
+        if placement is not None:
+            init = jax.jit(init, out_shardings=placement.shardings(jax.eval_shape(init, weights)))
+        return TrainState(weights, init(weights))
+
+    def place[T](self, state: T) -> T:
+        return state if self.learner.placement is None else self.learner.placement.place(state)
+
+    def training_batch(self, step: int) -> Batch:
+        if (placement := self.learner.placement) is None:
+            return self.batches.at(step)
+        size = self.config.batch_size
+        return placement.place_batch(self.batches.at(step, placement.own_rows(size)), size)
+
+    def validation_batches(self) -> Iterator[Batch]:
+        placement, size = self.learner.placement, self.config.part_size
+        return (
+            batch if placement is None else placement.place_batch(batch, size) for batch in self.validation
+        )
 
     def __str__(self) -> str:
         config, model = self.config, self.learner.model
@@ -53,55 +83,86 @@ class Job:
         parameters = sum(math.prod(weight.shape) for weight in named_weights(model).values())
         scaling = ", with loss scaling" if model.dtype.name == "float16" else ""
         parts = f", in {config.accumulation_steps} parts" if config.accumulation_steps > 1 else ""
+        packed = "" if (end := self.batches.end_id) is None else f", of documents that end at token {end}"
+        remat = ", with rematerialisation" if config.remat else ""
         origin = f", from {config.init_from}" if config.init_from else ""
         rows = {
             "device": str(current_hardware()),
             "dtype": f"{model.dtype.name}{scaling} ({self.dtype_reason})",
             "attention": str(self.plan).replace("\n  ", "\n" + " " * 11),
             "bias grad": bias_grad_implementation(),
+            "mesh": self._describe_mesh(),
             "model": f"{parameters:,} parameters: {shape.num_layers} layers, {shape.num_heads} heads, "
             f"width {shape.width}, vocabulary {shape.vocab_size}{origin}",
             "data": f"{config.data} ({name_tokenizer(self.corpus.tokenizer)}): "
             f"{sum(map(len, self.corpus.train)):,} tokens to train on, "
             f"{sum(map(len, self.corpus.validation)):,} held out",
-            "steps": f"{config.steps} of {config.batch_size} x {self.batches.length} tokens{parts}",
+            "steps": f"{config.steps} of {config.batch_size} x {self.batches.length} tokens"
+            f"{packed}{parts}{remat}",
             "folder": f"{config.out}{'' if config.save else ' (no checkpoints)'}",
         }
-        return "\n".join(f"{name:<11}{text}" for name, text in rows.items())
+        return "\n".join(f"{name:<11}{text}" for name, text in rows.items() if text)
+
+    def _describe_mesh(self) -> str:
+        if self.devices == 1:
+            return ""
+        placement, processes = self.learner.placement, jax.process_count()
+        used = 1 if placement is None else placement.mesh.size
+        text = f"{used} of {self.devices} devices" + (f" in {processes} processes" if processes > 1 else "")
+        if used < self.devices and self.config.data_parallel is None:
+            text += f" ({self.config.part_size} sequences at a time split evenly over no more)"
+        return f"{text}: {placement}" if used > 1 else text
 
 
 def prepare(config: TrainConfig) -> Job:
-    dtype, dtype_reason = choose_dtype(config.dtype)
-    optimizer = make_optimizer(config, dtype)
-    source = open_pretrained(config.init_from, config) if config.init_from else None
-    shape = source.config if source else GPTConfig.from_dict(config.model)
-    length = _sequence_length(config, shape)
-    part_size = config.batch_size // config.accumulation_steps
-    plan = _attention_plan(shape, dtype, config.implementation, part_size, length)
+    with failing_together():
+        devices = available_devices()
+        dtype, dtype_reason = choose_dtype(config.dtype)
+        optimizer = make_optimizer(config, dtype)
+        source = open_pretrained(config.init_from, config) if config.init_from else None
+        shape = source.config if source else GPTConfig.from_dict(config.model)
+        length = _sequence_length(config, shape)
+        mesh = choose_mesh(config, devices, length=length, heads=shape.num_heads)
+        plan = _attention_plan(config, shape, dtype, mesh, length)
+        corpus = _load_corpus(config, source)  # last, since tokenising may take long
 
-    # The data comes last, since tokenising may take long.
-    corpus = _load_corpus(config, source)
-    batches = TrainingBatches(corpus.train, batch_size=config.batch_size, length=length, seed=config.seed)
-    shape = _fit_vocabulary(shape, corpus, fixed=source is not None or "vocab_size" in config.model)
-    model = abstract_model(shape, dtype=dtype, implementation=config.implementation)
-    sampler = corpus.tokenizer if config.sample_tokens else None
+    largest = max(gather(corpus.largest_id(jax.process_index(), jax.process_count())))
+    with failing_together():
+        fixed = source is not None or "vocab_size" in config.model
+        shape = _fit_vocabulary(shape, corpus.tokenizer, largest, fixed=fixed)
+        end_id = end_of_document(config, corpus.tokenizer, shape.vocab_size)
+        batches = TrainingBatches(
+            corpus.train, batch_size=config.batch_size, length=length, seed=config.seed, end_id=end_id
+        )
+        sampler = corpus.tokenizer if config.sample_tokens else None
+        prompt = prompt_tokens(config.prompt, sampler, corpus.train[0]) if sampler else []
+
+    placement = Placement(mesh, config.context_strategy, config.fsdp)
     return Job(
         config=config,
         corpus=corpus,
         batches=batches,
         validation=validation_batches(
-            corpus.validation, batch_size=part_size, length=length, max_tokens=config.eval_tokens
+            corpus.validation,
+            batch_size=config.part_size,
+            length=length,
+            max_tokens=config.eval_tokens,
+            rows=placement.own_rows(config.part_size),
+            end_id=end_id,
         ),
         learner=Learner(
-            model=model,
+            model=abstract_model(shape, dtype=dtype, implementation=config.implementation),
             optimizer=optimizer,
             schedule=make_schedule(config),
             accumulation_steps=config.accumulation_steps,
+            placement=placement if mesh.size > 1 or config.remat else None,
+            remat=config.remat,
         ),
         source=source,
-        prompt=prompt_tokens(config.prompt, sampler, corpus.train[0]) if sampler else [],
+        prompt=prompt,
         plan=plan,
         dtype_reason=dtype_reason,
+        devices=len(devices),
     )
 
 
@@ -127,9 +188,8 @@ def _sequence_length(config: TrainConfig, shape: GPTConfig) -> int:
     return config.sequence_length
 
 
-def _fit_vocabulary(shape: GPTConfig, corpus: Corpus, *, fixed: bool) -> GPTConfig:
+def _fit_vocabulary(shape: GPTConfig, tokenizer: Tokenizer | None, largest: int, *, fixed: bool) -> GPTConfig:
     """A model's vocabulary may be larger than its tokenizer's; by default it is just large enough."""
-    largest, tokenizer = corpus.largest_id(), corpus.tokenizer
     if tokenizer is not None and largest >= tokenizer.vocab_size:
         raise InputError(
             f"The data holds the token id {largest}, past the tokenizer's vocabulary of "
@@ -148,11 +208,13 @@ def _fit_vocabulary(shape: GPTConfig, corpus: Corpus, *, fixed: bool) -> GPTConf
 
 
 def _attention_plan(
-    shape: GPTConfig, dtype: jnp.dtype, implementation: str | None, batch_size: int, length: int
+    config: TrainConfig, shape: GPTConfig, dtype: jnp.dtype, mesh: jax.sharding.Mesh, length: int
 ) -> Plan:
-    """The first layer's call, as a training step makes it."""
+    """The first layer's call, for one device's share of a training step."""
+    data, context = mesh.devices.shape
+    shard = (config.part_size // data, length // context)
     query, key = (
-        jax.ShapeDtypeStruct((batch_size, length, heads, shape.head_size), dtype)
+        jax.ShapeDtypeStruct((*shard, heads, shape.head_size), dtype)
         for heads in (shape.num_heads, shape.kv_heads)
     )
     window, rate = shape.window_of(0), shape.attention_dropout_rate
@@ -162,7 +224,8 @@ def _attention_plan(
         key,
         is_causal=True,
         local_window_size=None if window is None else (window - 1, 0),
+        segment_ids=jax.ShapeDtypeStruct(shard, jnp.int32) if config.pack_documents else None,
         dropout_rate=rate,
         dropout_rng=jax.eval_shape(jax.random.key, 0) if rate else None,
-        implementation=implementation,
+        implementation=config.implementation,
     )

@@ -10,52 +10,87 @@ from pathlib import Path
 import jax
 
 from jaxattn.checkpoints import runs
+from jaxattn.checkpoints.files import quoted
 from jaxattn.cli.terminal import say
 from jaxattn.errors import InputError
 from jaxattn.model.weights import named_weights
 
 from . import run_folder
 from .checkpoints import last_checkpoint, restore_state
-from .config import TrainConfig
+from .config import TrainConfig, flat_settings
 from .divergence import DivergedError
 from .job import Job, prepare
 from .loop import Loop
 from .metrics import logged_steps
+from .processes import failing_together, is_leader, joined, on_leader, require_same
 from .sample import sample_text
 from .step import TrainState
+
+# What may differ between the processes of a run. Their data and their model are compared by content.
+_OWN = ("processes", "out", "data", "tokenizer", "init_from")
 
 
 def train(config: TrainConfig) -> None:
     assert config.out is not None
     folder = Path(os.path.expanduser(config.out))
-    job = prepare(config)
-    tokenizer = job.corpus.tokenizer
+    with joined(config.processes), contextlib.ExitStack() as stack:
+        require_same({key: x for key, x in flat_settings(config).items() if key.split(".")[0] not in _OWN})
+        job = prepare(config)
+        stack.enter_context(_explaining_memory(job))
+        on_leader(lambda: stack.enter_context(run_folder.claim(folder)))
+        _train_in(folder, job)
+
+
+def _train_in(folder: Path, job: Job) -> None:
+    config, tokenizer = job.config, job.corpus.tokenizer
     description = run_folder.describe(config, job.learner.model.config, job.corpus)
+    require_same(description.train["data"] | description.config.to_dict())
+    finished = on_leader(lambda: run_folder.is_finished(folder, description, tokenizer))
+    saved = on_leader(lambda: runs.saved_steps(folder))
+    say(f"{job}\n")
+    if finished and not saved:
+        say("This run is finished, and has no checkpoints. Choose another --out to train again.")
+        return
+    if config.save:
+        _check_shared(folder)
+    step, state = _restore(job, folder) if saved else (0, job.first_state())
+    if step == config.steps:
+        say(f"This run finished at step {step}. Raise --steps to go on, or choose another --out.")
+    else:
+        on_leader(lambda: run_folder.record(folder, description, tokenizer))
+        state = _train_from(job, folder, step, state)
+        on_leader(lambda: run_folder.record(folder, description, tokenizer, finished=True))
 
-    with run_folder.claim(folder), _explaining_memory(job):
-        finished = run_folder.is_finished(folder, description, tokenizer)
-        say(f"{job}\n")
-        if finished and not runs.saved_steps(folder):
-            say("This run is finished, and has no checkpoints. Choose another --out to train again.")
-            return
-        step, state = _starting_point(job, folder)
-        if step == config.steps:
-            say(f"This run finished at step {step}. Raise --steps to go on, or choose another --out.")
-        else:
-            run_folder.record(folder, description, tokenizer)
-            state = _train_from(job, folder, step, state)
-            run_folder.record(folder, description, tokenizer, finished=True)
-
-        if tokenizer is not None and job.prompt:
-            model, length = job.learner.model, job.batches.length
-            say(f"\nSample:\n{sample_text(config, model, state.weights, tokenizer, job.prompt, length)}")
+    if tokenizer is not None and job.prompt:
+        model, length, weights = job.learner.model, job.batches.length, state.weights
+        del state  # the optimizer's state makes room for a whole copy of the weights
+        if (placement := job.learner.placement) is not None:
+            weights = jax.tree.map(placement.whole_copy, weights)
+        text = on_leader(lambda: sample_text(config, model, weights, tokenizer, job.prompt, length))
+        say(f"\nSample:\n{text}")
 
 
-def _starting_point(job: Job, folder: Path) -> tuple[int, TrainState]:
-    if runs.saved_steps(folder):
-        return restore_state(folder, named_weights(job.learner.model), job.learner.optimizer)
-    weights = job.first_weights()
-    return 0, TrainState(weights, job.learner.optimizer.init(weights))
+def _check_shared(folder: Path) -> None:
+    """Shards that went to a disk of their own host would be missing from the checkpoint."""
+    if jax.process_count() == 1:
+        return
+    marker = folder / on_leader(lambda: run_folder.leave_marker(folder))
+    try:
+        with failing_together():
+            if not run_folder.appears(marker):
+                raise InputError(
+                    f"{quoted(folder)} is not the folder that rank 0 writes into. All processes save into "
+                    "it, so give --out a folder on a file system that all hosts share, or pass --no-save."
+                )
+    finally:
+        if is_leader():
+            marker.unlink()
+
+
+def _restore(job: Job, folder: Path) -> tuple[int, TrainState]:
+    learner = job.learner
+    step, state = restore_state(folder, named_weights(learner.model), learner.optimizer, learner.placement)
+    return step, job.place(state)
 
 
 def _train_from(job: Job, folder: Path, step: int, state: TrainState) -> TrainState:
@@ -96,5 +131,6 @@ def _explaining_memory(job: Job) -> Iterator[None]:
             f"The device is out of memory. {str(error).splitlines()[0]}\n"
             f"Raise --accumulation-steps (now {config.accumulation_steps}), which keeps the batch, or lower "
             f"--batch-size ({config.batch_size}) or --sequence-length ({job.batches.length}). Weights, "
-            "gradients and optimizer state take 16 bytes a parameter whatever the batch."
+            "gradients and optimizer state take 16 bytes a parameter whatever the batch; --fsdp spreads them "
+            "over the devices. --remat and --context-parallel leave each device fewer activations."
         ) from error

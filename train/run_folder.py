@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,10 +23,15 @@ from .metrics import logged_steps
 
 _LOCK_FILE = ".lock"
 _STARTED_FILE = ".jaxattn-run"
+_MARKER_PREFIX = ".jaxattn-rank-0-"
+_SECONDS_TO_APPEAR = 60  # NFS may cache a folder for this long
 
 # Where the model, tokenizer and data came from does not matter: they are compared by content.
-_UNRECORDED = ("out", "data", "tokenizer", "model", "prompt", "sample_tokens", "temperature")
-_HARMLESS = ("eval_every", "eval_tokens", "save_every", "keep_checkpoints")
+_UNRECORDED = ("out", "data", "tokenizer", "model", "prompt", "sample_tokens", "temperature", "processes")
+_HARMLESS = (
+    *("eval_every", "eval_tokens", "save_every", "keep_checkpoints"),
+    *("context_parallel", "context_strategy", "data_parallel", "fsdp", "remat"),
+)
 _FIXED = ("seed", "init_from")
 
 
@@ -48,6 +55,23 @@ def claim(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def leave_marker(folder: Path) -> str:
+    """Make a file of a new name, by which other processes can tell that they see this very folder."""
+    name = f"{_MARKER_PREFIX}{uuid.uuid4().hex}"
+    try:
+        (folder / name).touch()
+    except OSError as error:
+        raise InputError(f"{quoted(folder)} cannot be written: {error.strerror}.") from error
+    return name
+
+
+def appears(marker: Path) -> bool:
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while not marker.exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return marker.exists()
 
 
 def describe(config: TrainConfig, model: GPTConfig, corpus: Corpus) -> runs.Run:
@@ -98,7 +122,7 @@ def _refuse_foreign(folder: Path) -> None:
         runs.read_run(folder)  # other programs write a run.json too
     elif folder.exists():
         # The marker is there only after a kill between writing the tokenizer and run.json.
-        names = set(os.listdir(folder)) - {_LOCK_FILE}
+        names = {name for name in os.listdir(folder) if not name.startswith(_MARKER_PREFIX)} - {_LOCK_FILE}
         if names and _STARTED_FILE not in names:
             raise InputError(
                 f"{quoted(folder)} is not a training run, and already holds {quoted(min(names))}. "

@@ -1,7 +1,8 @@
 """The training step and the validation loss, as pure functions of arrays.
 
-The loss is a sum over the batch divided by a count over the batch, and nothing here names a device,
-so the arrays' shardings alone decide where it runs.
+The loss is a sum over the whole batch divided by a count over the whole batch. On a mesh the model runs
+inside one `shard_map`, so that each kernel sees a shard. The optimizer runs outside it, on global arrays:
+the gradient's norm, and the decision to skip a step, are then one for all devices.
 """
 
 import dataclasses
@@ -10,13 +11,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import PartitionSpec as P
 
-from jaxattn.loss_scale import LossScaleState, scale_loss
+from jaxattn.loss_scale import LossScaleState
 from jaxattn.model import GPT
-from jaxattn.model.weights import with_weights
+from jaxattn.model.sharded import shard_logits
+from jaxattn.model.weights import named_weights, with_weights
+from pallas_kernels.varying import vary_like
 
 from .batches import IGNORED, Batch
+from .mesh import AXES
 from .optimizer import Weights, applied_steps
+from .placement import BATCH_SPEC, Placement
 
 
 class TrainState(NamedTuple):
@@ -34,11 +40,16 @@ class Learner:
     optimizer: optax.GradientTransformation
     schedule: optax.Schedule
     accumulation_steps: int
+    placement: Placement | None = None
+    """None on the default device alone."""
+    remat: bool = False
+    """It needs a placement, if only on one device."""
 
     def train_step(
         self, state: TrainState, batch: Batch, run_key: jax.Array, step: jax.Array
     ) -> tuple[TrainState, dict[str, jax.Array]]:
-        loss, grads = self._loss_and_grads(state, batch, jax.random.fold_in(run_key, step))
+        scale = state.opt_state.scale if isinstance(state.opt_state, LossScaleState) else None
+        loss, grads = self.loss_and_grads(state.weights, batch, jax.random.fold_in(run_key, step), scale)
         updates, opt_state = self.optimizer.update(grads, state.opt_state, state.weights)
         metrics = {
             "loss": loss,
@@ -51,27 +62,51 @@ class Learner:
         weights: Any = optax.apply_updates(state.weights, updates)
         return TrainState(weights, opt_state), metrics
 
-    def loss_sum(self, weights: Weights, batch: Batch, dropout_rng: jax.Array | None = None) -> jax.Array:
-        """The cross-entropy in nats, summed over the targets that count."""
-        model = with_weights(self.model, weights)
-        hidden = model.hidden_states(batch.tokens, dropout_rng=dropout_rng)
-        logits = model.logits(hidden, dtype=model.dtype).astype(jnp.float32)
-        # A comparison fuses with the softmax in both passes, where a gather's gradient is a scatter.
-        is_target = jnp.arange(logits.shape[-1]) == batch.targets[..., None]
-        losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(axis=-1)
-        return jnp.where(batch.targets == IGNORED, 0, losses).sum()
+    def evaluate(self, weights: Weights, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        """The summed loss without dropout, and the count of targets."""
+        if self.placement is None:
+            return self._loss_sum(weights, batch, None), _count(batch)
 
-    def _loss_and_grads(self, state: TrainState, batch: Batch, key: jax.Array) -> tuple[jax.Array, Weights]:
-        """Return the mean loss, and its gradient times the loss scale."""
-        count = jnp.maximum((batch.targets != IGNORED).sum(), 1).astype(jnp.float32)
-        scaling = isinstance(state.opt_state, LossScaleState)
+        def on_shard(weights: Weights, batch: Batch) -> jax.Array:
+            return jax.lax.psum(self._loss_sum(weights, batch, None), AXES)
+
+        mesh, specs = self.placement.mesh, (self._weight_specs, BATCH_SPEC)
+        return jax.shard_map(on_shard, mesh=mesh, in_specs=specs, out_specs=P())(weights, batch), _count(
+            batch
+        )
+
+    def loss_and_grads(
+        self, weights: Weights, batch: Batch, key: jax.Array, scale: jax.Array | None = None
+    ) -> tuple[jax.Array, Weights]:
+        """Return the mean loss, and its gradient times `scale`."""
+        count = jnp.maximum(_count(batch), 1).astype(jnp.float32)
+        if self.placement is None:
+            return self._own_share(weights, batch, key, count, scale)
+        specs = self._weight_specs
+        replicated = [name for name, spec in specs.items() if spec == P()]
+
+        def on_shard(weights: Weights, *rest: Any) -> tuple[jax.Array, Weights]:
+            # Left to JAX, gradients would be summed over devices in 16 bits, and once for each part.
+            own = jax.lax.pcast({name: weights[name] for name in replicated}, AXES, to="varying")
+            loss, grads = self._own_share(weights | own, *rest)
+            loss, sums = jax.lax.psum((loss, {name: grads[name] for name in replicated}), AXES)
+            return loss, grads | sums
+
+        in_specs = (specs, BATCH_SPEC, P(), P(), P())
+        sharded = jax.shard_map(on_shard, mesh=self.placement.mesh, in_specs=in_specs, out_specs=(P(), specs))
+        return sharded(weights, batch, key, count, scale)
+
+    def _own_share(
+        self, weights: Weights, batch: Batch, key: jax.Array, count: jax.Array, scale: jax.Array | None
+    ) -> tuple[jax.Array, Weights]:
+        """What this device's tokens add to the loss and to its gradient."""
 
         def of_part(part: Batch, key: jax.Array) -> tuple[jax.Array, Weights]:
             def objective(weights: Weights) -> tuple[jax.Array, jax.Array]:
-                loss = self.loss_sum(weights, part, key) / count
-                return scale_loss(loss, state.opt_state) if scaling else loss, loss
+                loss = self._loss_sum(weights, part, key) / count
+                return loss if scale is None else loss * scale, loss
 
-            grads, loss = jax.grad(objective, has_aux=True)(state.weights)
+            grads, loss = jax.grad(objective, has_aux=True)(weights)
             return loss, grads
 
         if self.accumulation_steps == 1:
@@ -80,8 +115,46 @@ class Learner:
         def accumulate(total: Any, inputs: tuple[Batch, jax.Array]) -> tuple[Any, None]:
             return optax.tree.add(total, of_part(*inputs)), None
 
-        # Each part takes every n-th sequence, so a batch that is sharded by rows stays where it is.
+        # Each part takes every n-th sequence, so it holds the same ones on any mesh.
         n = self.accumulation_steps
         parts = jax.tree.map(lambda rows: rows.reshape(-1, n, rows.shape[1]).swapaxes(0, 1), batch)
-        zero = (jnp.zeros(()), optax.tree.zeros_like(state.weights))
+        zero = vary_like((jnp.zeros(()), optax.tree.zeros_like(weights)), batch)
         return jax.lax.scan(accumulate, zero, (parts, jax.random.split(key, n)))[0]
+
+    def _loss_sum(self, weights: Weights, batch: Batch, dropout_rng: jax.Array | None) -> jax.Array:
+        """The cross-entropy in nats, summed over this device's targets that count."""
+        logits = self._logits(weights, batch, dropout_rng).astype(jnp.float32)
+        # A comparison fuses with the softmax in both passes, where a gather's gradient is a scatter.
+        is_target = jnp.arange(logits.shape[-1]) == batch.targets[..., None]
+        losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(axis=-1)
+        return jnp.where(batch.targets == IGNORED, 0, losses).sum()
+
+    def _logits(self, weights: Weights, batch: Batch, dropout_rng: jax.Array | None) -> jax.Array:
+        inputs = {"positions": batch.positions, "segment_ids": batch.documents, "dropout_rng": dropout_rng}
+        if (placement := self.placement) is None:
+            model = with_weights(self.model, weights)
+            return model.logits(model.hidden_states(batch.tokens, **inputs), dtype=model.dtype)
+        shapes = named_weights(self.model)
+
+        def make_whole(name: str, part: jax.Array) -> jax.Array:
+            axis = placement.sharded_axis(shapes[name].shape)
+            return part if axis is None else jax.lax.all_gather(part, AXES, axis=axis, tiled=True)
+
+        return shard_logits(
+            self.model,
+            weights,
+            batch.tokens,
+            **inputs,
+            split=placement.split,
+            make_whole=make_whole,
+            remat=self.remat,
+        )
+
+    @property
+    def _weight_specs(self) -> dict[str, P]:
+        assert self.placement is not None
+        return {name: self.placement.spec(weight.shape) for name, weight in named_weights(self.model).items()}
+
+
+def _count(batch: Batch) -> jax.Array:
+    return (batch.targets != IGNORED).sum()

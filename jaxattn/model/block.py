@@ -1,6 +1,7 @@
 """One transformer block: attention and an MLP, each reading a normalised residual stream."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxattn.attention import dot_product_attention
 from jaxattn.model.config import GPTConfig
 from jaxattn.model.layers import ACTIVATIONS, INIT_STD, Linear, Norm, dropout, subkey
 from jaxattn.model.rope import Rotation, rotate
+from jaxattn.model.split import Split, key_of_shard
 
 Stream = Float[Array, "batch length width"]
 
@@ -72,9 +74,11 @@ class Attention(nnx.Module):
         rotation: Rotation | None,
         segment_ids: Int[Array, "batch length"] | None,
         dropout_rng: Array | None,
+        split: Split | None = None,
     ) -> Stream:
         rate = 0.0 if dropout_rng is None else self.config.attention_dropout_rate
-        attended = dot_product_attention(
+        attend: Callable[..., Array] = dot_product_attention if split is None else split.attend
+        attended = attend(
             *self.project(x, rotation),
             scale=self.scale,
             is_causal=True,
@@ -125,8 +129,9 @@ class Block(nnx.Module):
         rotation: Rotation | None = None,
         segment_ids: Int[Array, "batch length"] | None = None,
         dropout_rng: Array | None = None,
+        split: Split | None = None,
     ) -> Stream:
-        update = self.attention(self.attention_norm(x), rotation, segment_ids, subkey(dropout_rng, 0))
-        x = x + dropout(update.astype(x.dtype), self.dropout, subkey(dropout_rng, 1))
+        update = self.attention(self.attention_norm(x), rotation, segment_ids, subkey(dropout_rng, 0), split)
+        x = x + dropout(update.astype(x.dtype), self.dropout, key_of_shard(subkey(dropout_rng, 1), split))
         update = self.mlp(self.mlp_norm(x))
-        return x + dropout(update.astype(x.dtype), self.dropout, subkey(dropout_rng, 2))
+        return x + dropout(update.astype(x.dtype), self.dropout, key_of_shard(subkey(dropout_rng, 2), split))

@@ -116,7 +116,7 @@ def test_a_batch_depends_on_the_seed_and_the_step_alone():
 
 def test_every_sequence_can_be_drawn_and_none_crosses_shards():
     shards = [np.arange(6), np.arange(50, 53), np.arange(100, 105)]
-    tokens, targets = TrainingBatches(shards, batch_size=200, length=4, seed=0).at(1)
+    tokens, targets, *_ = TrainingBatches(shards, batch_size=200, length=4, seed=0).at(1)
     assert set(tokens[:, 0]) == {0, 1, 100}
     np.testing.assert_array_equal(targets, tokens[:, :1] + np.arange(1, 5))
     np.testing.assert_array_equal(tokens, targets - 1)
@@ -126,7 +126,7 @@ def test_validation_counts_each_target_once_in_batches_of_one_shape():
     shards = [np.arange(11), np.arange(1), np.arange(100, 105)]
     batches = validation_batches(shards, batch_size=3, length=4, max_tokens=1000)
     assert [batch.tokens.shape for batch in batches] == [(3, 4), (3, 4)]
-    tokens, targets = (np.concatenate(arrays) for arrays in zip(*batches, strict=True))
+    tokens, targets = (np.concatenate([batch[i] for batch in batches]) for i in range(2))
     assert targets[targets != IGNORED].tolist() == [*range(1, 11), *range(101, 105)]
     np.testing.assert_array_equal(tokens[targets != IGNORED] + 1, targets[targets != IGNORED])
 

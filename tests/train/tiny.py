@@ -20,6 +20,7 @@ TEXT = "the quick brown fox jumps over the lazy dog. " * 40
 CONFIG = """
 steps = 20
 batch_size = 4
+data_parallel = 1
 eval_every = 10
 save_every = 5
 sample_tokens = 0

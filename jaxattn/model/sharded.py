@@ -1,0 +1,64 @@
+"""The GPT's forward pass on one shard of a batch, inside `shard_map`."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import jax
+from jaxtyping import Array, Float, Int
+
+from jaxattn.context_parallel import RESIDUAL_NAME
+from jaxattn.model.block import Block, Stream
+from jaxattn.model.gpt import GPT
+from jaxattn.model.layers import dropout, subkey
+from jaxattn.model.rope import Rotation, rotation_at
+from jaxattn.model.split import Split, key_of_shard
+from jaxattn.model.weights import named_weights, with_weights
+
+_run_block = jax.jit(Block.__call__, static_argnames="split")
+_KEEP_ATTENTION = jax.checkpoint_policies.save_only_these_names(RESIDUAL_NAME)
+
+
+def shard_logits(
+    model: GPT,
+    weights: Mapping[str, Array],
+    tokens: Int[Array, "batch length"],
+    *,
+    positions: Int[Array, "batch length"],
+    segment_ids: Int[Array, "batch length"] | None,
+    dropout_rng: Array | None,
+    split: Split,
+    make_whole: Callable[[str, Array], Array],
+    remat: bool,
+) -> Float[Array, "batch length vocab"]:
+    """This shard's logits, in the model's dtype.
+
+    Args:
+        model: Gives the structure; its own weights may be shapes.
+        weights: What this device holds of each weight.
+        tokens: This shard's, in the order of `split.layout`, as are the next two.
+        positions: Of each token in its sequence or document.
+        segment_ids: Only tokens with equal ids see each other.
+        dropout_rng: The same on every shard.
+        split: The mesh's axes, and how attention crosses them.
+        make_whole: Turns a name and its entry of `weights` into the weight, just before it is used.
+        remat: Of a block, keep only its input and attention's out and lse. The backward pass computes the
+            rest again, `make_whole` included.
+    """
+
+    def run_block(layer: int, x: Stream, rotation: Rotation | None, key: Array | None) -> Stream:
+        block, prefix = model.blocks[layer], f"blocks.{layer}."
+        whole = {name: make_whole(prefix + name, weights[prefix + name]) for name in named_weights(block)}
+        return _run_block(with_weights(block, whole), x, rotation, segment_ids, key, split=split)
+
+    outside = {name: make_whole(name, x) for name, x in weights.items() if not name.startswith("blocks.")}
+    ends = with_weights(model, named_weights(model) | outside)
+    config = model.config
+    rotation = rotation_at(config, positions)
+    x = ends.embed(tokens, positions)
+    x = dropout(x, config.embedding_dropout_rate, key_of_shard(subkey(dropout_rng, 0), split))
+    for layer in range(config.num_layers):
+        run: Callable[..., Stream] = functools.partial(run_block, layer)
+        if remat:
+            run = jax.checkpoint(run, policy=_KEEP_ATTENTION)
+        x = run(x, rotation, subkey(dropout_rng, 1 + layer))
+    return ends.logits(ends.normalise(x), dtype=model.dtype)

@@ -1,0 +1,38 @@
+"""What a model inside `shard_map` must know of how its batch and its sequences are split."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jaxtyping import Array
+
+from jaxattn.context_parallel import attend_shards
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    batch_axis: str
+    context_axis: str
+    strategy: str
+    layout: str
+
+    def attend(self, query: Array, key: Array, value: Array, **options: Any) -> Array:
+        """Its dropout goes by global indices, so it takes the key that all shards share."""
+        return attend_shards(
+            query,
+            key,
+            value,
+            axis_name=self.context_axis,
+            batch_axis_name=self.batch_axis,
+            strategy=self.strategy,
+            layout=self.layout,
+            **options,
+        )
+
+
+def key_of_shard(key: Array | None, split: Split | None) -> Array | None:
+    """A key of this shard's own: with a shared one, all would drop the same elements."""
+    if key is None or split is None:
+        return key
+    axes = (split.batch_axis, split.context_axis)
+    return key if jax.lax.axis_size(axes) == 1 else jax.random.fold_in(key, jax.lax.axis_index(axes))

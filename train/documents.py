@@ -1,0 +1,39 @@
+"""Packed documents: in a sequence that holds several, each starts at position 0 and sees only itself."""
+
+import numpy as np
+
+from jaxattn.errors import InputError
+from jaxattn.tokenizer import Tokenizer
+
+from .config import TrainConfig
+from .token_files import Tokens
+
+_END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+
+
+def end_of_document(config: TrainConfig, tokenizer: Tokenizer | None, vocab_size: int) -> int | None:
+    """The id of each document's last token, or None if documents are not told apart."""
+    if not config.pack_documents:
+        return None
+    if config.end_of_document is not None:
+        if config.end_of_document >= vocab_size:
+            raise InputError(
+                f"end_of_document is {config.end_of_document}, and the token ids end at {vocab_size - 1}. "
+                "Give the id that follows each document in the data."
+            )
+        return config.end_of_document
+    for name in _END_OF_TEXT:
+        if tokenizer is not None and (token := tokenizer.backend.token_to_id(name)) is not None:
+            return token
+    raise InputError(
+        "pack_documents needs the token that ends a document, and there is no tokenizer with one of "
+        f"{', '.join(_END_OF_TEXT)}. Give its id with --end-of-document."
+    )
+
+
+def positions_and_documents(tokens: Tokens, end_id: int) -> tuple[Tokens, Tokens]:
+    """For [sequences, length] tokens: each one's place in its document, and that document's number."""
+    starts = np.zeros(tokens.shape, bool)
+    starts[:, 1:] = tokens[:, :-1] == end_id
+    index = np.arange(tokens.shape[1], dtype=np.int32)
+    return index - np.maximum.accumulate(index * starts, axis=1), starts.cumsum(axis=1, dtype=np.int32)

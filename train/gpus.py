@@ -1,0 +1,58 @@
+"""This host's GPUs, as the driver lists them before JAX takes any."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from jaxattn.errors import InputError
+
+from .launch import Launch
+
+
+def visible_gpus() -> list[str]:
+    """The UUIDs of the GPUs that CUDA_VISIBLE_DEVICES and the scheduler leave to this process."""
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        return []
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    count, device, uuid = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    found = []
+    for index in range(count.value):
+        # The second version tells the instances of a partitioned card apart.
+        if status := driver.cuDeviceGet(ctypes.byref(device), index) or driver.cuDeviceGetUuid_v2(
+            uuid, device
+        ):
+            raise InputError(f"The driver cannot identify GPU {index}: CUDA error {status}. See nvidia-smi.")
+        found.append(uuid.raw.hex())
+    return found
+
+
+@contextlib.contextmanager
+def reserve(launch: Launch, uuids: list[str]) -> Iterator[None]:
+    """Keep the run's other processes off these GPUs.
+
+    The variables cannot settle it: processes that each see a "GPU 0" may have one each, or all the same.
+    """
+    with contextlib.ExitStack() as stack:
+        for uuid in uuids:
+            name = hashlib.sha256(f"{os.getuid()} {launch.coordinator} {uuid}".encode()).hexdigest()[:16]
+            lock = filelock.FileLock(Path(tempfile.gettempdir()) / f"jaxattn-{name}.lock", blocking=False)
+            try:
+                stack.enter_context(lock)
+            except filelock.Timeout as error:
+                raise InputError(
+                    f"Rank {launch.rank} and another process of this run both took the GPU {uuid}. Start one "
+                    "process for each GPU, and give each its own --processes.local-rank or its own GPU in "
+                    "CUDA_VISIBLE_DEVICES."
+                ) from error
+        yield

@@ -1,0 +1,101 @@
+"""Join the processes of a run, and let them agree. Every process must make the same calls in one order."""
+
+import contextlib
+import json
+import os
+import socket
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxattn.cli.terminal import say
+from jaxattn.errors import InputError
+
+from . import gpus
+from .config import ProcessConfig
+from .launch import LOOPBACK, Launch, choose_gpus, describe_mapping, read_launch
+
+_SECONDS_TO_LEAVE = 60  # that a process which fails alone waits for the others
+
+
+@contextlib.contextmanager
+def joined(flags: ProcessConfig) -> Iterator[None]:
+    """Take this process's GPUs and meet the others, before JAX touches a device. Only the leader prints."""
+    launch = read_launch(flags, os.environ)
+    visible = gpus.visible_gpus()
+    if launch.count > 1 or len(visible) > 1:
+        say(f"process    {describe_mapping(launch, socket.gethostname(), len(visible), os.environ)}")
+    with contextlib.ExitStack() as stack:
+        if launch.count > 1:
+            taken = choose_gpus(launch, len(visible))
+            stack.enter_context(gpus.reserve(launch, [visible[index] for index in taken]))
+            _connect(launch, taken)
+            if not is_leader():
+                stack.enter_context(contextlib.redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
+        yield
+
+
+def is_leader() -> bool:
+    """The leader alone holds the run's folder, and writes all in it but the others' shards."""
+    return jax.process_index() == 0
+
+
+def gather(value: Any) -> list[Any]:
+    """Every process's `value`, which JSON must be able to hold, by rank."""
+    if jax.process_count() == 1:
+        return [value]
+    text = json.dumps(value).encode()
+    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
+    padded = text.ljust(max(256, 1 << longest.bit_length()))  # few sizes, so few programs
+    rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
+    return [json.loads(row.tobytes()) for row in rows]
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """Wait for all at the end. One process's InputError is raised in all, so that none is left waiting."""
+    try:
+        yield
+    except InputError as error:
+        gather(str(error))
+        raise
+    for rank, message in enumerate(gather(None)):
+        if message is not None:
+            raise InputError(f"In rank {rank}: {message}")
+
+
+def on_leader[T](function: Callable[[], T]) -> T:
+    """Call `function` in the leader alone, and give all processes its result or its error."""
+    with failing_together():
+        result = function() if is_leader() else None
+    return gather(result)[0]
+
+
+def require_same(settings: dict[str, Any]) -> None:
+    first, *others = gather(settings)
+    for rank, other in enumerate(others, start=1):
+        if keys := [key for key in first | other if first.get(key) != other.get(key)]:
+            lines = "".join(f"\n  {key}: {first.get(key)!r} and {other.get(key)!r}" for key in keys)
+            raise InputError(
+                f"Ranks 0 and {rank} would train different runs:{lines}\n"
+                "Give every process the same settings and the same data."
+            )
+
+
+def _connect(launch: Launch, gpu_indices: list[int]) -> None:
+    assert launch.coordinator is not None
+    host, _, port = launch.coordinator.rpartition(":")
+    local = host in (LOOPBACK, "localhost")  # a run on one host opens no coordinator to the network
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from the loop
+    jax.distributed.initialize(
+        f"{LOOPBACK}:{port}" if local else launch.coordinator,
+        launch.count,
+        launch.rank,
+        local_device_ids=gpu_indices or None,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=f"{LOOPBACK}:{port}" if local else None,
+        shutdown_timeout_seconds=_SECONDS_TO_LEAVE,
+    )
