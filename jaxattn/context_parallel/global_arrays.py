@@ -1,8 +1,6 @@
 """`context_parallel_attention`: pads, shards and balances global arrays, and undoes it on the result."""
 
-import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +9,12 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 from jax.typing import ArrayLike
 
-from jaxattn import arguments
+from jaxattn import arguments, dispatch
 from jaxattn.arguments import Call
 from jaxattn.context_parallel.layouts import collect_zigzag, deal_zigzag
 from jaxattn.context_parallel.partial_sums import Result
 from jaxattn.context_parallel.shards import as_returned, attend_call, check_options
+from jaxattn.context_parallel.split import Split
 from jaxattn.errors import InputError
 from jaxattn.hardware import current_hardware
 from jaxattn.sharding import MASKS
@@ -43,7 +42,8 @@ def context_parallel_attention(
     """`dot_product_attention`, with the sequence split over one axis of a mesh.
 
     Arrays are global, in natural order and of any length. A batch or heads that are split over the
-    mesh's other axes stay so.
+    mesh's other axes stay so. Under `jit`, a kernel cannot learn what an Auto axis splits; it takes the
+    axes before `axis_name` for the batch, and those after it for the heads.
 
     Args:
         query: [batch, queries, heads, dim].
@@ -68,64 +68,19 @@ def context_parallel_attention(
         raise InputError(f"axis_name is {axis_name!r}; pass one of the mesh's axes, {mesh.axis_names}.")
     if axis_name in jax.sharding.get_abstract_mesh().manual_axes:
         raise InputError(f"This is inside a shard_map over {axis_name!r}; call ring_attention on the shards.")
-    call = arguments.parse(current_hardware(query, key, value), query, key, value, **options)
-    result = _attend(
-        _Split.of(mesh, axis_name, call.inputs), strategy, implementation, call.options, *call[:3]
-    )
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        hardware = current_hardware()
+    call = arguments.parse(hardware, query, key, value, **options)
+    split = Split.of(mesh, axis_name, call.inputs)
+    if not _xla_can_partition(call, strategy, implementation):
+        split = split.with_auto_axes(call.inputs, count_for_heads=split.count if strategy == "ulysses" else 1)
+    result = _attend(split, strategy, implementation, call.options, *call[:3])
     return as_returned(result, jnp.shape(query), return_residual=return_residual)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Split:
-    """The mesh axes of the sequence and, if they are Explicit, of the batch and the heads."""
-
-    mesh: Mesh | AbstractMesh
-    axis_name: str
-    batch: tuple[str, ...]
-    heads: tuple[str, ...]
-
-    @classmethod
-    def of(cls, mesh: Mesh | AbstractMesh, axis_name: str, inputs: Inputs) -> "_Split":
-        def other_axes(entry: Any) -> tuple[str, ...]:
-            return tuple(name for name in jax.tree.leaves(entry) if name != axis_name)
-
-        batch, _, heads, _ = map(other_axes, jax.typeof(inputs.query).sharding.spec)
-        cuts_a_group = inputs.key.shape[2] % math.prod(mesh.shape[name] for name in heads)
-        return cls(mesh, axis_name, batch, () if cuts_a_group else heads)
-
-    @property
-    def count(self) -> int:
-        return self.mesh.shape[self.axis_name]
-
-    def spec(self, layout: str) -> jax.P:
-        axes = {"b": self.batch, "s": self.axis_name, "h": self.heads}
-        return jax.P(*(axes.get(name) or None for name in layout))
-
-    def place(self, x: jax.Array, layout: str, length: int | None = None) -> jax.Array:
-        """Shards `x` over the Explicit axes, its sequence padded with zeros or cut to `length`."""
-        sizes = dict(zip(layout, x.shape, strict=False))
-        widths = [(0, 0, 0)] * x.ndim
-        if length is not None:
-            widths[layout.index("s")] = (0, length - sizes["s"], 0)
-
-        def resize(x: jax.Array) -> jax.Array:
-            return jax.lax.pad(x, jnp.zeros((), x.dtype), widths)
-
-        if not (explicit := self.mesh.explicit_axes):
-            return resize(x)
-        if self.axis_name not in explicit or (length or 0) % self.count:
-            layout = layout.replace("s", ".")
-        sharding = jax.NamedSharding(self.mesh, self.spec(layout))
-        if length == sizes.get("s"):
-            return jax.reshard(x, sharding)
-        # Explicit axes refuse to resize what they split. XLA does it by moving only the shards' edges.
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return jax.sharding.auto_axes(resize, axes=explicit, out_sharding=self.spec(layout))(x)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _attend(
-    split: _Split,
+    split: Split,
     strategy: str,
     implementation: str | None,
     options: Options,
@@ -149,8 +104,7 @@ def _attend(
             sequences = jax.tree.map(functools.partial(deal_zigzag, axis_name=axis_name), sequences)
         inputs, query_segments, key_segments = sequences
         masks = masks._replace(query_segments=query_segments, key_segments=key_segments)
-        here = dataclasses.replace(options, hardware=current_hardware(inputs.query))  # the mesh's devices
-        call = Call(inputs, sinks, masks, here)
+        call = Call(inputs, sinks, masks, options)
         out, lse = attend_call(call, axis_name, strategy, implementation, zigzag=zigzag)
         if zigzag:
             return collect_zigzag(out, axis_name), collect_zigzag(lse.swapaxes(1, 2), axis_name).swapaxes(
@@ -164,9 +118,16 @@ def _attend(
         mesh=split.mesh,
         in_specs=_map_layouts(lambda _, layout: split.spec(layout), operands, (SEQUENCES, "h", MASKS)),
         out_specs=tuple(map(split.spec, RESULT)),
-        axis_names={axis_name, *split.mesh.explicit_axes},
+        axis_names=split.manual_axes,
     )(*operands)
     return split.place(out, RESULT[0], queries), split.place(lse, RESULT[1], queries)
+
+
+def _xla_can_partition(call: Call, strategy: str, implementation: str | None) -> bool:
+    """Inside a shard_map, XLA gathers the operands of a kernel or an all-to-all over the Auto axes."""
+    one_token = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, 1, *x.shape[2:]), x.dtype), call.inputs)
+    family = dispatch.plan(one_token, call.masks, call.options, implementation).implementation
+    return family == "xla" and strategy != "ulysses"
 
 
 def _map_layouts(function: Callable[[jax.Array, str], Any], arrays: Any, layouts: Any) -> Any:

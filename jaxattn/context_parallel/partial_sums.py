@@ -1,17 +1,15 @@
 """Runs one piece on a kernel family, and folds what it gives into float32 running results."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxattn import dispatch, sharding
+from jaxattn import dispatch
 from jaxattn.context_parallel.pieces import Piece
-from jaxattn.sharding import INPUTS, MASKS, RESULT
 from pallas_kernels import softmax
 from pallas_kernels.contract import Inputs, Masks, Options
 
@@ -37,10 +35,7 @@ class Kernels:
     family: str
 
     def forward(self, inputs: Inputs, masks: Masks, options: Options, dtype: DTypeLike) -> Result:
-        def run(inputs: Inputs, masks: Masks) -> Result:
-            return dispatch.family(self.family).forward(inputs, masks, options, dtype)
-
-        return self._on_shards(run, (INPUTS, MASKS), RESULT, inputs, masks)
+        return dispatch.family(self.family).forward(inputs, masks, options, dtype)
 
     def backward(
         self,
@@ -51,11 +46,7 @@ class Kernels:
         cotangents: Result,
         dtype: DTypeLike,
     ) -> Inputs:
-        def run(inputs: Inputs, masks: Masks, result: Result, cotangents: Result) -> Inputs:
-            return dispatch.family(self.family).backward(inputs, masks, options, *result, *cotangents, dtype)
-
-        layouts = INPUTS, MASKS, RESULT, RESULT
-        return self._on_shards(run, layouts, INPUTS, inputs, masks, result, cotangents)
+        return dispatch.family(self.family).backward(inputs, masks, options, *result, *cotangents, dtype)
 
     def attend(self, inputs: Inputs, piece: Piece, so_far: Result | None) -> Result:
         """`so_far` with this piece merged in. None stands for nothing yet, before a piece of all rows."""
@@ -83,12 +74,6 @@ class Kernels:
             columns.add(sums.key, part.key),
             columns.add(sums.value, part.value),
         )
-
-    def _on_shards(self, run: Callable[..., Any], layouts: Any, result: Any, *operands: Any) -> Any:
-        """XLA partitions the xla family over the mesh's Auto axes by itself."""
-        if self.family == "xla":
-            return run(*operands)
-        return sharding.over_auto_axes(run, layouts, result, *operands)
 
 
 def merge(first: Result, second: Result) -> Result:

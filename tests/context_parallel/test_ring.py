@@ -1,0 +1,131 @@
+"""What is the ring's own: merging, the work that it skips, and the kernels that serve it."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxattn
+from benchmarks import ring as benchmark
+from jaxattn.context_parallel.partial_sums import merge
+from pallas_kernels import xla
+from tests.context_parallel.sharded import check, results, through_global_arrays, through_shards
+from tests.kernels import reference
+from tests.kernels.reference import draw, operands
+
+
+def part(value, lse):
+    return jnp.full((1, 1, 1, 1), value, jnp.float32), jnp.full((1, 1, 1), lse, jnp.float32)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "want"),
+    [
+        ((3, 100), (5, 0), (3, 100)),
+        ((3, 1000), (5, 1000), (4, 1000 + np.log(2))),
+        ((3, -200), (0, -np.inf), (3, -200)),
+        ((0, -np.inf), (0, -np.inf), (0, -np.inf)),
+    ],
+)
+def test_merging_parts_that_are_far_apart_or_empty(first, second, want):
+    for pair in ((first, second), (second, first)):
+        assert [x.item() for x in merge(*(part(*x) for x in pair))] == np.float32(want).tolist()
+
+
+def test_a_bfloat16_ring_of_8_is_as_exact_as_a_ring_of_1():
+    call = operands(2, 128, 128, 4, 2, 16, jnp.bfloat16) | {"is_causal": True}
+    # In the first row, the logits of one chunk lie 100 above the rest. In the second, no block has a key.
+    call["query"] = call["query"].at[..., 0].set(4)
+    call["key"] = call["key"].at[..., 0].set(0).at[0, 40:48, :, 0].set(100)
+    call["key_value_seq_lengths"] = np.array([128, 0])
+    exact, rounded = reference.references(call, reference.cotangents_for(call["query"]))
+    eight, one = (results(through_shards(count, "ring", "zigzag"), call) for count in (8, 1))
+    reference.assert_within_contract(eight, exact, rounded)
+    assert exact["lse"][0, 40:].min() - exact["lse"][0, :40].max() > 90
+    for name in ("out", "d_query", "d_key", "d_value"):
+        error, single = (np.linalg.norm(x[name].astype(np.float64) - exact[name]) for x in (eight, one))
+        assert error <= 1.05 * single, name  # each rounds other weights, so either may be the luckier
+        assert not eight[name][1].any(), name
+
+
+def test_nothing_past_a_length_reaches_a_result_and_absent_queries_have_no_sink():
+    lengths = {"query_seq_lengths": np.array([9, 16]), "key_value_seq_lengths": np.array([14, 3])}
+    call = operands(2, 16, 16, 2, 1, 8, jnp.float32) | lengths | {"sinks": draw((2,), jnp.float32, 5)}
+    want = results(jaxattn.dot_product_attention, call)
+    call["query"] = call["query"].at[0, 9:].set(jnp.nan)
+    for name in ("key", "value"):
+        call[name] = call[name].at[0, 14:].set(jnp.nan).at[1, 3:].set(jnp.nan)
+    for name, got in results(through_shards(2, "ring", "zigzag"), call).items():
+        np.testing.assert_allclose(got, want[name], atol=1e-5, equal_nan=False, err_msg=name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"is_causal": True, "query_offset": 22}, {"is_causal": True}], ids=str)
+def test_fewer_queries_than_keys(options):
+    check(through_global_arrays(4, "ring"), **operands(1, 7, 29, 2, 1, 8, jnp.float32), **options)
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """For each rank, the (queries, keys, is causal) of each forward kernel call that it runs."""
+    calls, real = [[] for _ in range(4)], xla.forward
+
+    def recording(inputs, masks, options, dtype):
+        call = inputs.query.shape[1], inputs.key.shape[1], options.right == 0
+        jax.debug.callback(lambda rank: calls[rank].append(call), jax.lax.axis_index("context"))
+        return real(inputs, masks, options, dtype)
+
+    def run(layout, **options):
+        attend = through_shards(4, "ring", layout)
+        jax.jit(lambda arrays: attend(**arrays, **options))(operands(1, 40, 40, 1, 1, 4, jnp.float32))
+        jax.effects_barrier()
+        return calls
+
+    monkeypatch.setattr(xla, "forward", recording)
+    return run
+
+
+def test_a_causal_zigzag_step_is_one_call_and_all_ranks_have_the_same_work(kernel_calls):
+    for rank, calls in enumerate(kernel_calls("zigzag", is_causal=True)):
+        assert sorted(calls) == [(5, 10, False)] * (3 - rank) + [(10, 5, False)] * rank + [(10, 10, True)]
+
+
+@pytest.mark.parametrize(
+    ("layout", "options", "counts"),
+    [
+        ("contiguous", {"is_causal": True}, [1, 2, 3, 4]),
+        ("contiguous", {"segment_ids": np.arange(40)[None] // 20}, [2, 2, 2, 2]),
+        ("contiguous", {"key_value_seq_lengths": [11]}, [2, 2, 3, 3]),  # a rank's own block always runs
+        ("zigzag", {"local_window_size": (5, 0)}, [3, 4, 4, 4]),
+    ],
+    ids=["causal", "documents", "lengths", "window"],
+)
+def test_hidden_blocks_run_no_kernel(kernel_calls, layout, options, counts):
+    assert [len(calls) for calls in kernel_calls(layout, **options)] == counts
+
+
+@pytest.mark.slow
+def test_the_benchmark_assembles_the_unsharded_result():
+    options = benchmark.Options(tokens=64, heads=4, kv_heads=2, dim=16, ranks=4)
+    arrays = benchmark.draw(options)
+    ranks = benchmark.deal(arrays, options.ranks)
+    assert max(benchmark.errors(arrays, ranks).values()) < jnp.finfo(jnp.bfloat16).eps
+    ranks[1] = ranks[1]._replace(rank=ranks[2].rank)
+    assert min(benchmark.errors(arrays, ranks).values()) > 0.05
+
+
+@pytest.mark.slow
+def test_the_hopper_kernels_serve_the_ring(monkeypatch):
+    from tests.kernels import interpreter
+
+    # A device that ends a block would reset the register names and race clocks of all the others.
+    monkeypatch.setattr(interpreter.shared_memory.GPUSharedMemory, "reset_per_cluster_state", lambda _: None)
+    with interpreter.interpreted_hopper(detect_races=False):
+        check(
+            functools.partial(through_shards(2, "ring", "zigzag"), implementation="hopper"),
+            **operands(1, 256, 256, 2, 1, 64, jnp.bfloat16),
+            is_causal=True,
+            segment_ids=np.arange(256)[None] // 100,
+        )
