@@ -18,12 +18,13 @@ PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 SUMS = "column-sums"
 
 
-def main(*, only: tuple[str, ...] = (), details: Path | None = None) -> None:
+def main(*, only: tuple[str, ...] = (), details: Path | None = None, patience: float = 600) -> None:
     """Checks and times jaxattn beside its peers.
 
     Args:
         only: Names of attention cases, or column-sums. The docs are then left as they are.
         details: A JSON file for each contender's error and time by kernel.
+        patience: Seconds to wait for compilation.
     """
     names = [*(case.name for case in ATTENTION), SUMS]
     if unknown := sorted(set(only) - set(names)):
@@ -31,7 +32,7 @@ def main(*, only: tuple[str, ...] = (), details: Path | None = None) -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if (hardware := current_hardware()).capability is None:
         sys.exit(f"The benchmarks need an NVIDIA GPU, and JAX finds only {hardware}.")
-    results = harness.run(_jobs(only or tuple(names)))
+    results, lost = harness.run(_jobs(only or tuple(names)), patience)
     versions = ", ".join(filter(None, map(_version, ("jax", "nvidia-cudnn-cu13", "tokamax", "torch"))))
     text = f"{hardware.name}; {versions}.\n{report.tables(results)}"
     print(text)
@@ -40,19 +41,26 @@ def main(*, only: tuple[str, ...] = (), details: Path | None = None) -> None:
     problems = [result for result in results if report.problem(result)]
     for result in problems:
         print(f"{result.case}, {result.name}{', backward' * result.backward}: {report.problem(result)}")
-    if any(result.name.startswith(jax_contenders.OURS) for result in problems):
-        sys.exit("jaxattn failed a case, so the docs are left as they are.")
+    if lost:
+        sys.exit(f"These crashed or took too long, so the docs are left as they are: {', '.join(lost)}.")
+    # Without the strongest peer, a ratio would flatter.
+    if any(result.name.startswith((jax_contenders.OURS, "cuDNN", "XLA")) for result in problems):
+        sys.exit("jaxattn, cuDNN or XLA failed a case, so the docs are left as they are.")
     if not only:
         report.replace_section(PAGE, text)
 
 
-def _jobs(names: tuple[str, ...]) -> list[harness.Job]:
+def _jobs(names: tuple[str, ...]) -> dict[str, harness.Job]:
     cases = [case for case in ATTENTION if case.name in names]
-    jobs: list[harness.Job] = [functools.partial(jax_contenders.everyone, case) for case in cases]
-    compiled = [(case,) for case in cases if case.window or case.documents]  # slow to build, so apart
-    eager = tuple(case for case in cases if not case.bias and (case,) not in compiled)
-    jobs += [functools.partial(torch_contenders.attention, group) for group in (eager, *compiled) if group]
-    return jobs + [functools.partial(jax_contenders.column_sums, COLUMN_SUMS)] * (SUMS in names)
+    jobs: dict[str, harness.Job] = {
+        case.name: functools.partial(jax_contenders.everyone, case) for case in cases
+    }
+    if SUMS in names:
+        jobs[SUMS] = functools.partial(jax_contenders.column_sums, COLUMN_SUMS)
+    flex = [case for case in cases if case.window or case.documents]  # slow to compile, so apart
+    flash = tuple(case for case in cases if not case.bias and case not in flex)
+    groups = {"PyTorch flash": flash} | {f"PyTorch {case.name}": (case,) for case in flex}
+    return jobs | {name: functools.partial(torch_contenders.attention, x) for name, x in groups.items() if x}
 
 
 def _version(package: str) -> str | None:

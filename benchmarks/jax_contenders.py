@@ -11,6 +11,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 import jaxattn
 from benchmarks.cases import Case
@@ -20,6 +21,7 @@ from benchmarks.timing import time_jax
 type Attend = Callable[..., jax.Array]  # takes the arrays of `Case.shapes`
 
 OURS = "jaxattn"
+QUICK_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 ROTATED_BYTES = 400e6  # many times any L2 cache
 
 
@@ -39,14 +41,14 @@ def ours(case: Case) -> tuple[str, Attend]:
 
 
 def cudnn(case: Case) -> Attend:
-    return functools.partial(
+    attend = functools.partial(
         jax.nn.dot_product_attention,
-        # JAX's call of cuDNN has nothing but a dense mask for documents.
-        mask=jnp.asarray(case.visible())[None, None] if case.documents else None,
         is_causal=case.causal,
         local_window_size=(case.window - 1, 0) if case.window else None,
         implementation="cudnn",
     )
+    # JAX's call of cuDNN has nothing but a dense mask for documents.
+    return Partial(attend, mask=jnp.asarray(case.visible())[None, None]) if case.documents else attend
 
 
 def tokamax(case: Case, implementation: str) -> Attend:
@@ -68,8 +70,9 @@ def everyone(case: Case) -> Iterator[Contender | Result]:
         name: lambda: attend,
         "cuDNN": lambda: cudnn(case),
         "tokamax Mosaic": lambda: tokamax(case, "mosaic_gpu"),
-        "tokamax Triton": lambda: tokamax(case, "triton"),
     }
+    if not (case.window or case.documents or case.bias):
+        makers["tokamax Triton"] = lambda: tokamax(case, "triton")
     return attention(case, makers)
 
 
@@ -80,13 +83,14 @@ def attention(
     arrays = [
         jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16) for seed, shape in enumerate(shapes)
     ]
-    wanted = jax.jit(_with_gradients, static_argnums=0)(
-        functools.partial(_plain, jnp.asarray(case.visible())), *_sample(case, arrays)
-    )
+    plain = Partial(_plain, *map(jnp.asarray, case.key_range()))
+    wanted = jax.jit(_with_gradients, compiler_options=QUICK_COMPILE)(plain, *_sample(case, arrays))
     for (name, make), backward in itertools.product(makers.items(), passes):
         try:
-            step = functools.partial(_with_gradients if backward else _forward, make())
-            call = functools.partial(jax.jit(step).lower(*arrays).compile(), *arrays)
+            # As an operand: a mask that was compiled in would take XLA minutes to fold.
+            attend = attend if isinstance(attend := make(), Partial) else Partial(attend)
+            program = jax.jit(_with_gradients if backward else _forward).lower(attend, *arrays).compile()
+            call = functools.partial(program, attend, *arrays)
             error = max(map(relative_error, _sample(case, call()), wanted))
         except Exception as problem:  # a peer may be missing, or refuse the case
             yield failed(case.name, name, backward, problem)
@@ -113,8 +117,13 @@ def column_sums(shapes: tuple[tuple[int, int], ...]) -> Iterator[Contender]:
 
 
 def relative_error(got: jax.Array, wanted: jax.Array) -> float:
-    error = float(jnp.linalg.norm((got - wanted).ravel()) / jnp.linalg.norm(wanted.ravel()))
+    error = float(_distance(got, wanted))
     return math.inf if math.isnan(error) else error
+
+
+@jax.jit
+def _distance(got: jax.Array, wanted: jax.Array) -> jax.Array:
+    return jnp.linalg.norm((got - wanted).ravel()) / jnp.linalg.norm(wanted.ravel())
 
 
 def _forward(attend: Attend, d_out: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
@@ -126,14 +135,27 @@ def _with_gradients(attend: Attend, d_out: jax.Array, *inputs: jax.Array) -> lis
     return [out, *pull(d_out)]
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def _sample(case: Case, arrays: list[jax.Array]) -> list[jax.Array]:
     """The last key/value head and its queries, in float32: what the reference has the memory for."""
     last = [x[:, :, -(x.shape[2] // case.kv_heads) :] for x in arrays[:4]]
     return [x.astype(jnp.float32) for x in (*last, *(bias[:, -1:] for bias in arrays[4:]))]
 
 
-def _plain(visible: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = 0.0) -> jax.Array:
-    logits = jnp.einsum("bqhd,bkd->bhqk", q, k[:, :, 0], precision="highest") * q.shape[3] ** -0.5 + bias
-    return jnp.einsum(
-        "bhqk,bkd->bqhd", jax.nn.softmax(logits, where=visible), v[:, :, 0], precision="highest"
-    )
+def _plain(
+    first: jax.Array, end: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None = None
+) -> jax.Array:
+    """One key/value head in float32, a few queries at a time: every case's reference shares the card."""
+    key = jnp.arange(k.shape[1])
+
+    @jax.checkpoint
+    def one_query(row: tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]) -> jax.Array:
+        first, end, query, bias = row
+        logits = jnp.einsum("bhd,bkd->bhk", query, k[:, :, 0], precision="highest") * q.shape[3] ** -0.5
+        weights = jax.nn.softmax(
+            logits if bias is None else logits + bias, where=(key >= first) & (key < end)
+        )
+        return jnp.einsum("bhk,bkd->bhd", weights, v[:, :, 0], precision="highest")
+
+    rows = first, end, q.swapaxes(0, 1), None if bias is None else bias[0, 0]
+    return jax.lax.map(one_query, rows, batch_size=256).swapaxes(0, 1)

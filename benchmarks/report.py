@@ -36,6 +36,8 @@ def tables(results: Sequence[Result]) -> str:
         return min(times, default=math.nan) / seconds(case, OURS, backward)
 
     def rates(case: Case, name: str) -> str:
+        if any(problem(x) for x in results if x.case == case.name and x.name.startswith(name)):
+            return "failed"
         return " / ".join(_number(case.operations(b) / seconds(case.name, name, b) / 1e12, 0) for b in PASSES)
 
     families = {result.case: result.name.split()[1] for result in results if result.name.startswith(OURS)}

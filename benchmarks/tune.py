@@ -23,7 +23,8 @@ def contenders(case: Case) -> Iterator[harness.Contender | harness.Result]:
     _, attend = jax_contenders.ours(case)
     yield from jax_contenders.attention(case, {"as it is": lambda: attend})
     for (module, chooser), settings in NEIGHBOURS.items():
-        present = getattr(tiles, chooser)(case.dim, case.length)
+        is_forward = module is forward_pass
+        present = tiles.forward_tiles(case.dim, case.length) if is_forward else tiles.backward_tiles(case.dim)
         for field, values in settings.items():
             for value in set(values) - {getattr(present, field)}:
                 jax.clear_caches()  # traces hold the tiles that they saw
@@ -31,14 +32,17 @@ def contenders(case: Case) -> Iterator[harness.Contender | harness.Result]:
                     module, chooser, return_value=dataclasses.replace(present, **{field: value})
                 ):
                     makers = {f"{chooser} {field}={value}": lambda: attend}
-                    yield from jax_contenders.attention(case, makers, passes=(module is backward_pass,))
+                    yield from jax_contenders.attention(case, makers, passes=(not is_forward,))
 
 
 def main() -> None:
-    names = sys.argv[1:] or ["gpt2-1k", "d64-8k", "d128-4k", "gqa-8k"]
-    for result in harness.run(
-        [functools.partial(contenders, case) for case in ATTENTION if case.name in names]
-    ):
+    names, cases = sys.argv[1:] or ["gpt2-1k", "d64-8k", "d128-4k", "gqa-8k"], {x.name: x for x in ATTENTION}
+    if unknown := sorted(set(names) - set(cases)):
+        sys.exit(f"No case is called {unknown[0]!r}; choose from {', '.join(cases)}.")
+    results, lost = harness.run({name: functools.partial(contenders, cases[name]) for name in names})
+    for name in lost:
+        print(f"{name} crashed or took too long.")
+    for result in results:
         outcome = report.problem(result) or (result.timing and f"{result.timing.seconds * 1e6:.1f} us")
         print(f"{result.case:10} {'both' if result.backward else 'forward':8} {result.name:30} {outcome}")
 
