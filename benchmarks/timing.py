@@ -47,8 +47,8 @@ def calls_in_a_burst(call: Callable[[], object], wait: Callable[[object], object
     return math.ceil(BURST_SECONDS * 3 / (time.perf_counter() - start))
 
 
-def median_burst(events: Iterable[Event], calls: int) -> Timing:
-    ordered = sorted(events)
+def median_burst(events: Iterable[Event], calls: int, *, count_memsets: bool) -> Timing:
+    ordered = sorted(event for event in events if count_memsets or not event.name.startswith("Memset"))
     if not ordered or len(ordered) % (BURSTS * calls):
         raise RuntimeError(f"The profiler saw {len(ordered)} events in {BURSTS * calls} equal calls.")
     size = len(ordered) // BURSTS
@@ -62,7 +62,7 @@ def median_burst(events: Iterable[Event], calls: int) -> Timing:
     return next(burst for burst in bursts if burst.seconds == median)
 
 
-def time_jax(call: Callable[[], object]) -> Timing:
+def time_jax(call: Callable[[], object], *, count_memsets: bool = True) -> Timing:
     calls = calls_in_a_burst(call, jax.block_until_ready)
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = options.host_tracer_level = 0
@@ -79,4 +79,4 @@ def time_jax(call: Callable[[], object]) -> Timing:
         if line.name.startswith("Stream")
         for event in line.events
     ]
-    return median_burst(events, calls)
+    return median_burst(events, calls, count_memsets=count_memsets)

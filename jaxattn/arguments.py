@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import operator
 import os
 from typing import Any, NamedTuple
 
@@ -52,14 +51,19 @@ def parse(
     batch, queries, heads, dim = query.shape
     scores = (batch, heads, queries, key.shape[1])
     left, right = _window(local_window_size)
+    if _flag("is_causal", is_causal):
+        right = min(right or 0, 0)
+    if isinstance(scale, jax.core.Tracer) and scale.shape == ():  # a kernel compiles its scale in
+        query, scale = (query.astype(jnp.float32) * scale.astype(jnp.float32)).astype(query.dtype), 1.0
     options = Options(
         hardware=hardware,
         scale=dim**-0.5 if scale is None else _number("scale", scale),
         left=left,
-        right=0 if _flag("is_causal", is_causal) else right,
+        right=right,
         soft_cap=_soft_cap(logits_soft_cap),
         dropout_rate=_dropout_rate(dropout_rate),
         deterministic=_backward(backward) == "deterministic",
+        precision=jax.config.jax_default_matmul_precision,
     )
     offset = _offset(query_offset, batch)
     masks = Masks(
@@ -100,7 +104,8 @@ def _query_key_value(query: Any, key: Any, value: Any) -> tuple[jax.Array, jax.A
     query, key, value = arrays.values()
     if not query.dtype == key.dtype == value.dtype:
         raise InputError(
-            f"query, key and value have dtypes {query.dtype}, {key.dtype} and {value.dtype}; cast them to one."
+            f"query, key and value have dtypes {query.dtype}, {key.dtype} and {value.dtype}; "
+            "cast them to one dtype."
         )
     if key.shape != value.shape:
         raise InputError(f"key has shape {key.shape} and value {value.shape}; give them the same shape.")
@@ -112,21 +117,20 @@ def _query_key_value(query: Any, key: Any, value: Any) -> tuple[jax.Array, jax.A
             )
     if query.shape[2] % key.shape[2]:
         raise InputError(
-            f"{query.shape[2]} query heads cannot share {key.shape[2]} key/value heads evenly; make the first "
-            f"a multiple of the second. {query.shape} is read as [batch, length, heads, head_dim]."
+            f"{query.shape[2]} query heads cannot share {key.shape[2]} key/value heads evenly; make the "
+            f"first a multiple of the second. {query.shape} is read as [batch, length, heads, head_dim]."
         )
     return query, key, value
 
 
 def _static(name: str, x: Any) -> Any:
     if isinstance(x, jax.core.Tracer):
-        cure = "multiply the query by it and pass scale=1" if name == "scale" else "make it a static argument"
-        raise InputError(f"{name} is traced, but it is compiled into the kernel; {cure}.")
+        raise InputError(f"{name} is traced, but it is compiled into the kernel; make it a static argument.")
     return x.item() if isinstance(x, np.generic | np.ndarray | jax.Array) and x.ndim == 0 else x
 
 
 def _flag(name: str, x: Any) -> bool:
-    if not isinstance(x := _static(name, x), int):
+    if not isinstance(x := _static(name, x), int | None):
         raise InputError(f"{name} is {x!r}; pass True or False.")
     return bool(x)
 
@@ -164,29 +168,47 @@ def _window(size: Any) -> tuple[int | None, int | None]:
     sides = [
         _static("local_window_size", x) for x in (size if isinstance(size, tuple | list) else [size] * 2)
     ]
-    if len(sides) != 2 or not all(isinstance(side, numbers.Integral) and side >= 0 for side in sides):
-        raise InputError(f"local_window_size is {size!r}; pass an int or (left, right), each 0 or more.")
-    left, right = (operator.index(side) if side < MAX_POSITION else None for side in sides)
+    if len(sides) != 2 or not all(isinstance(side, int) for side in sides):
+        raise InputError(f"local_window_size is {size!r}; pass an int or a (left, right) pair of ints.")
+    left, right = (max(side, -MAX_POSITION) if side < MAX_POSITION else None for side in sides)
     return left, right
 
 
 def _integers(name: str, x: Any, shape: tuple[int, ...], meaning: str) -> jax.Array:
-    if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and (x != x.astype(np.int32)).any():
-        raise InputError(f"{name} holds {x[x != x.astype(np.int32)][0]}; pass values that fit in an int32.")
+    if isinstance(x, np.ndarray) and x.dtype.kind in "iuO":  # which JAX would wrap around
+        for value in x[(x < -(2**31)) | (x >= 2**31)][:1]:
+            raise InputError(f"{name} holds {value}; pass values that fit in an int32.")
     x = as_array(name, x)
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise InputError(f"{name} has dtype {x.dtype}; pass integers.")
     if x.shape != shape and (1, *x.shape) != shape:  # an unbatched call may leave the batch axis out
         raise InputError(f"{name} has shape {x.shape}; pass {meaning}, here {shape}.")
-    return x.astype(jnp.int32).reshape(shape)
+    return x.reshape(shape)
+
+
+def saturated(x: jax.Array) -> jax.Array:
+    """Any integers as int32, with those beyond its range at its ends."""
+    limits = jnp.iinfo(x.dtype)
+    low, high = (np.asarray(end, x.dtype) for end in (max(limits.min, -(2**31)), min(limits.max, 2**31 - 1)))
+    return jnp.clip(x, low, high).astype(jnp.int32)
+
+
+def _ids(x: jax.Array) -> jax.Array:
+    """Any integers as int32. Ids beyond its range, such as hashes, are hashed once more to stay apart."""
+    low = x.astype(jnp.int32)
+    if x.dtype.itemsize < 8:
+        return low
+    return low + ((x.astype(jnp.int64) - low.astype(jnp.int64)) >> 32).astype(jnp.int32) * np.int32(
+        0x61C88647
+    )
 
 
 def _offset(offset: Any, batch: int) -> jax.Array | None:
     if isinstance(offset, numbers.Integral) and offset == 0:
         return None
     if not isinstance(offset, tuple | list) and np.ndim(offset) == 0:
-        offset = jnp.broadcast_to(as_array("query_offset", offset), (batch,))
-    return _integers("query_offset", offset, (batch,), "an int or [batch]")
+        offset = (jnp if isinstance(offset, jax.Array) else np).broadcast_to(offset, (batch,))
+    return saturated(_integers("query_offset", offset, (batch,), "an int or [batch]"))
 
 
 def _lengths(name: str, lengths: Any, batch: int, limit: int) -> jax.Array | None:
@@ -198,7 +220,7 @@ def _lengths(name: str, lengths: Any, batch: int, limit: int) -> jax.Array | Non
         for length in np.ravel(lengths):
             if not 0 <= length <= limit:
                 raise InputError(f"{name} holds {length}; pass lengths from 0 to the array's {limit}.")
-    return checked
+    return saturated(checked)
 
 
 def _segments(ids: Any, scores: tuple[int, int, int, int]) -> tuple[jax.Array | None, jax.Array | None]:
@@ -213,8 +235,8 @@ def _segments(ids: Any, scores: tuple[int, int, int, int]) -> tuple[jax.Array | 
         )
     query_ids, key_ids = ids if is_pair else (ids, ids)
     return (
-        _integers("segment_ids", query_ids, (batch, queries), "[batch, query length]"),
-        _integers("segment_ids", key_ids, (batch, keys), "[batch, key length]"),
+        _ids(_integers("segment_ids", query_ids, (batch, queries), "[batch, query length]")),
+        _ids(_integers("segment_ids", key_ids, (batch, keys), "[batch, key length]")),
     )
 
 
@@ -234,7 +256,7 @@ def _bias(bias: Any, scores: tuple[int, ...]) -> jax.Array | None:
     bias = as_array("bias", bias)
     if bias.dtype == jnp.bool:
         raise InputError("bias has dtype bool; pass it as mask, or make it an additive float.")
-    if jnp.issubdtype(bias.dtype, jnp.integer):
+    if jnp.issubdtype(bias.dtype, jnp.integer) or bias.dtype == jnp.float64:
         bias = bias.astype(jnp.float32)
     return _over_scores("bias", float_array("bias", bias), scores)
 
@@ -263,7 +285,7 @@ def _sinks(sinks: Any, heads: int) -> jax.Array | None:
 def _dropout_seeds(rng: Any, scores: tuple[int, ...], offset: jax.Array | None) -> jax.Array:
     dtype, shape = getattr(rng, "dtype", None), getattr(rng, "shape", None)
     is_key = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
-    if not (is_key or (dtype == np.uint32 and np.ndim(rng) == 1)):
+    if not (is_key or (dtype == np.uint32 and shape == jax.eval_shape(jax.random.PRNGKey, 0).shape)):
         found = repr(rng) if dtype is None else f"{dtype}{list(np.shape(rng))}"
         raise InputError(
             f"dropout_rate is above 0 and dropout_rng is {found}; pass one key, such as jax.random.key(0)."

@@ -1,6 +1,7 @@
 """`dot_product_attention`, its VJP over the kernel families, and `explain`."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
@@ -125,13 +126,14 @@ def explain(
 
     Any array may be a `jax.ShapeDtypeStruct`. `capability=(7, 5)` plans for a card that is not here.
     """
+    inspect.signature(dot_product_attention).bind(*operands, **options)  # names a wrong argument
     leaves, tree = jax.tree.flatten((operands, options))
     hardware = current_hardware(*leaves) if capability is None else hardware_with(capability)
     abstract = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
     plans = []
 
     def trace(arrays: dict[int, jax.Array]) -> None:
-        args, kwargs = tree.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(leaves)])
         call = arguments.parse(hardware, *args, **kwargs)
         plans.append(dispatch.plan(call.inputs, call.masks, call.options, implementation))
 

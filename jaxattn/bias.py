@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jaxattn.arguments import as_array, float_array
+from jaxattn.arguments import as_array, float_array, saturated
 from jaxattn.errors import InputError, UnsupportedError
 from jaxattn.hardware import current_hardware, default_hardware
 from jaxattn.sharding import split_mesh
@@ -45,7 +45,11 @@ def add_bias(x: ArrayLike, bias: ArrayLike) -> Float[Array, "... width"]:
     x, bias = float_array("x", x), float_array("bias", bias)
     if x.ndim == 0 or bias.shape != x.shape[-1:]:
         raise InputError(f"x has shape {x.shape} and bias {bias.shape}; pass [..., width] and [width].")
-    return _add_bias(_kernel_hardware(x, None), *vary_together((x, bias.astype(jnp.float32))))
+    x, bias = vary_together((x, bias.astype(jnp.float32)))
+    if (hardware := _kernel_hardware(x, None)) is not None and split_mesh(bias, AxisType.Explicit) is None:
+        return _add_bias(hardware, x, bias)
+    # Cast after the broadcast, so that JAX's own gradient is a float32 sum as well.
+    return x + jnp.broadcast_to(bias, x.shape).astype(x.dtype)
 
 
 def bias_grad_implementation() -> str:
@@ -61,7 +65,7 @@ def _row_count(num_rows: Any, rows: int) -> jax.Array | None:
     count = as_array("num_rows", num_rows)
     if count.shape != () or not jnp.issubdtype(count.dtype, jnp.integer):
         raise InputError(f"num_rows is {count.dtype}{list(count.shape)}; pass one integer.")
-    return jnp.clip(count.astype(jnp.int32), 0, rows)
+    return jnp.clip(saturated(count), 0, rows)
 
 
 def _kernel_hardware(x: jax.Array, implementation: str | None) -> Hardware | None:
@@ -100,7 +104,7 @@ def _(hardware: Hardware | None, primals: Any, tangents: Any) -> tuple[jax.Array
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _add_bias(hardware: Hardware | None, x: jax.Array, bias: jax.Array) -> jax.Array:
+def _add_bias(hardware: Hardware, x: jax.Array, bias: jax.Array) -> jax.Array:
     return x + jnp.broadcast_to(bias.astype(x.dtype), x.shape)
 
 

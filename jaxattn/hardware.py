@@ -5,20 +5,8 @@ import jax
 from jaxattn.errors import InputError
 from pallas_kernels.contract import Hardware
 
-_KIB = 1024
-# From each capability up: the shared memory that a block may have. Only plans for absent cards use it.
-_SHARED_MEMORY = {
-    (0, 0): 48 * _KIB,
-    (7, 0): 96 * _KIB,
-    (7, 5): 64 * _KIB,
-    (8, 0): 163 * _KIB,
-    (8, 6): 99 * _KIB,
-    (9, 0): 227 * _KIB,
-    (12, 0): 99 * _KIB,
-}
 
-
-def hardware_of(device: jax.Device) -> Hardware:  # type: ignore[valid-type]
+def hardware_of(device: jax.Device) -> Hardware:
     major, _, minor = str(getattr(device, "compute_capability", "")).partition(".")
     if not (major.isdigit() and minor.isdigit()):  # AMD's GPUs answer with a name such as gfx942
         return Hardware(device.platform, device.device_kind)
@@ -27,7 +15,6 @@ def hardware_of(device: jax.Device) -> Hardware:  # type: ignore[valid-type]
         device.device_kind,
         capability=(int(major), int(minor)),
         multiprocessors=device.core_count,
-        shared_memory=device.shared_memory_per_block_optin,
     )
 
 
@@ -37,8 +24,7 @@ def hardware_with(capability: tuple[int, int]) -> Hardware:
     if not (is_pair and all(isinstance(part, int) and part >= 0 for part in capability)):
         raise InputError(f"capability is {capability!r}; pass (major, minor), such as (7, 5) for a T4.")
     major, minor = capability
-    generation = max(least for least in _SHARED_MEMORY if least <= (major, minor))
-    return Hardware("gpu", "a GPU", (major, minor), shared_memory=_SHARED_MEMORY[generation])
+    return Hardware("gpu", "a GPU", (major, minor))
 
 
 def default_hardware() -> Hardware:

@@ -15,12 +15,16 @@ INPUTS: Any = Inputs(*["b.h"] * 3, "bh")  # type: ignore[arg-type, call-arg]
 MASKS: Any = Masks(*["b"] * 5, "bh", "bh")  # type: ignore[arg-type, call-arg]
 RESULT = ("b.h", "bh")  # out and lse
 
+KERNEL_PLATFORM = "cuda"
+
 
 def split_mesh(x: jax.Array, kind: AxisType) -> AbstractMesh | None:
     """The mesh of `x` or the enclosing one, if it has an axis of this kind that could split `x`."""
     least = 1 if kind == AxisType.Explicit else 2  # Pallas refuses a sharded type, even with one shard
     for mesh in (jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()):
-        if any(size >= least and its == kind for size, its in zip(mesh.axis_sizes, mesh.axis_types, strict=True)):
+        if any(
+            size >= least and its == kind for size, its in zip(mesh.axis_sizes, mesh.axis_types, strict=True)
+        ):
             return mesh
     return None
 
@@ -30,12 +34,15 @@ def over_explicit_axes(function: Callable[..., Any], layouts: Any, result: Any, 
     query, kv_heads = operands[0].query, operands[0].key.shape[2]
     if (mesh := split_mesh(query, AxisType.Explicit)) is None:
         return function(*operands)
+    if not any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(operands)):
+        return function(*operands)
     axes = _axes(jax.typeof(query).sharding.spec, mesh, kv_heads)
     specs = jax.tree.map(
         lambda x, layout: _spec(layout, axes, x.shape), operands, _present(layouts, operands)
     )
     # Outside `jit`, only an array's own mesh says where its shards are.
-    placed = mesh if isinstance(query, jax.core.Tracer) else query.sharding.mesh
+    on_mesh = not isinstance(query, jax.core.Tracer) and isinstance(query.sharding, jax.NamedSharding)
+    placed = query.sharding.mesh if on_mesh else mesh
     operands = jax.tree.map(lambda x, spec: jax.reshard(x, jax.NamedSharding(placed, spec)), operands, specs)
     out_specs = jax.tree.map(lambda layout: _spec(layout, axes), result)
     names = set(mesh.explicit_axes)
@@ -46,7 +53,8 @@ def over_explicit_axes(function: Callable[..., Any], layouts: Any, result: Any, 
 
 def over_auto_axes(function: Callable[..., Any], layouts: Any, result: Any, *operands: Any) -> Any:
     """The same for a kernel, which XLA's partitioner cannot see into and would otherwise run whole."""
-    if split_mesh(operands[0].query, AxisType.Auto) is None:
+    mesh = split_mesh(operands[0].query, AxisType.Auto)
+    if mesh is None or mesh.manual_axes:  # custom_partitioning fails inside a partial shard_map
         return function(*operands)
     kv_heads = operands[0].key.shape[2]
     arrays, tree = jax.tree.flatten(operands)
@@ -56,9 +64,13 @@ def over_auto_axes(function: Callable[..., Any], layouts: Any, result: Any, *ope
         zip(arrays + results, jax.tree.leaves(_present((layouts, result), (operands, shapes))), strict=True)
     )
 
-    @jax.jit  # which keeps its constants to itself, as custom_partitioning requires
     def flat(*arrays: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(function(*jax.tree.unflatten(tree, arrays)))
+        # custom_partitioning takes neither constants nor mutable arrays. Exporting compiles both away.
+        program = jax.jit(lambda *x: jax.tree.leaves(function(*jax.tree.unflatten(tree, x))))
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+            exported = jax.export.export(program, platforms=[KERNEL_PLATFORM])(*shapes)
+        return exported.call(*arrays)
 
     names = [
         (x.shape, layout) for x, layout in described
@@ -72,7 +84,8 @@ def over_auto_axes(function: Callable[..., Any], layouts: Any, result: Any, *ope
 
     partitioned = custom_partitioning(flat)
     partitioned.def_partition(partition, **_propagation_rule(names, count, kv_heads))
-    return jax.tree.unflatten(result_tree, jax.custom_batching.sequential_vmap(lambda *x: partitioned(*x))(*arrays))
+    results = jax.custom_batching.sequential_vmap(lambda *x: partitioned(*x))(*arrays)
+    return jax.tree.unflatten(result_tree, results)
 
 
 def _propagation_rule(

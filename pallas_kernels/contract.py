@@ -19,7 +19,6 @@ class Hardware:
     name: str
     capability: tuple[int, int] | None = None  # None unless it is an NVIDIA GPU
     multiprocessors: int = 1
-    shared_memory: int = 0  # bytes that one block may have
 
     def __str__(self) -> str:
         if self.capability is None:
@@ -39,6 +38,7 @@ class Options:
     soft_cap: float | None = None
     dropout_rate: float = 0.0
     deterministic: bool = False
+    precision: str | None = None  # of float32 products; a backward is traced outside the caller's context
 
 
 class Masks(NamedTuple):

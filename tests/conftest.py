@@ -2,7 +2,7 @@
 
 import os
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # test workers share one GPU
+os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # test workers share one GPU
 # Tuning each test's products on a GPU would take far longer than running them.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 if not os.path.exists("/dev/nvidiactl"):

@@ -87,14 +87,16 @@ def backward(
     d_out: jax.Array,
     d_lse: jax.Array,
     out_dtype: DTypeLike,
-    tiles: BackwardTiles | None = None,
 ) -> Inputs:
     batch, queries, heads, dim = inputs.query.shape
     _, keys, kv_heads, _ = inputs.key.shape
-    dtype, tiles = inputs.query.dtype, tiles or backward_tiles(dim)
+    dtype, tiles = inputs.query.dtype, backward_tiles(dim)
     together = max(tiles.l2_mib * 2**20 // (queries * dim * (2 * dtype.itemsize + 4)), 1)
-    # Fused into the packing below, this sum would take five times as long.
-    lse, delta = lax.optimization_barrier(softmax.backward_rows(out, lse, d_out, d_lse))
+    # Without the barrier XLA fuses delta into the packing below, at a fifth of the speed, and zeroes the
+    # sums of all of a model's layers at once.
+    (lse, delta), zero = lax.optimization_barrier(
+        (softmax.backward_rows(out, lse, d_out, d_lse), jnp.float32(0))
+    )
     query_labels, key_labels = operands.labels(masks, queries, keys)
     # An lse of +inf gives the queries past the end a weight of 0 without a mask.
     per_query = {"lse": operands.pad(lse * LOG2E, 2, QUERIES, jnp.inf), "delta": delta, **query_labels}
@@ -105,14 +107,16 @@ def backward(
     }
     summed = list(padded) if heads > kv_heads or jnp.dtype(out_dtype) != dtype else ["query"]
     arrays = Global(
-        *padded.values(),
+        padded["query"],
+        padded["key"],
+        padded["value"],
         operands.for_tma(d_out, masks.query_lengths),
         Packed.of(per_query, QUERIES),
         Packed.of(key_labels, KEYS),
         schedule.plan(
             masks, options, (batch, heads, queries, keys), (KEYS, QUERIES), together, keys_as_rows=True
         ),
-        {name: jax.new_ref(jnp.zeros(padded[name].shape, jnp.float32)) for name in summed},
+        {name: jax.new_ref(jnp.full(padded[name].shape, zero)) for name in summed},
     )
     stored = {name: jax.ShapeDtypeStruct(x.shape, dtype) for name, x in padded.items() if name not in summed}
 
@@ -166,20 +170,20 @@ class _Kernel:
         for_each_tile = self.refs.schedule.for_each_tile
 
         @pl.when(self.warpgroup == OWNERS + self.summers)
-        def _() -> None:
+        def _loader() -> None:
             plgpu.set_max_registers(24, action="decrease")
             for_each_tile(self.load)
 
         if self.summers:
 
             @pl.when(self.warpgroup == OWNERS)
-            def _() -> None:
+            def _summer() -> None:
                 plgpu.set_max_registers(88, action="decrease")
                 for_each_tile(self.sum_queries)
                 plgpu.wait_smem_to_gmem(0)
 
         @pl.when(self.warpgroup < OWNERS)
-        def _() -> None:
+        def _owners() -> None:
             plgpu.set_max_registers(200 if self.summers else 240, action="increase")
             for_each_tile(lambda tile, done: _Owner(self, tile, done).run())
             plgpu.wait_smem_to_gmem(0)
@@ -215,9 +219,9 @@ class _Kernel:
         return done + tile.block_count
 
     def add_to_d_query(self, tile: Tile, step: Step, meanwhile: Callable[[], None] | None = None) -> None:
-        """Adds this warpgroup's 64 columns of a step's dS' K. `meanwhile` starts two more products, which run on."""
+        """Adds this warpgroup's columns of dS' K. `meanwhile` starts two more products, which run on."""
         shared, part = self.shared, 0 if self.summers else self.warpgroup
-        columns = slice(None) if self.summers else pl.ds(pl.multiple_of(part * ROWS, ROWS), ROWS)
+        columns = slice(None) if self.summers else pl.ds(pl.multiple_of(self.warpgroup * ROWS, ROWS), ROWS)
 
         def multiply(dq_acc: Ref) -> jax.Array:
             plgpu.wgmma(dq_acc, d_scores.T, shared.key.at(tile.number)[0].at[:, columns])

@@ -63,11 +63,11 @@ class Softmax(NamedTuple):
 
 
 def forward(
-    inputs: Inputs, masks: Masks, options: Options, out_dtype: DTypeLike, tiles: ForwardTiles | None = None
+    inputs: Inputs, masks: Masks, options: Options, out_dtype: DTypeLike
 ) -> tuple[jax.Array, jax.Array]:
     batch, queries, heads, dim = inputs.query.shape
     _, keys, kv_heads, _ = inputs.key.shape
-    dtype, tiles = inputs.query.dtype, tiles or forward_tiles(dim, queries)
+    dtype, tiles = inputs.query.dtype, forward_tiles(dim, queries)
     rows = tiles.warpgroups * ROWS
     together = max(tiles.l2_mib * 2**20 // (2 * keys * dim * dtype.itemsize), 1) * (heads // kv_heads)
     query_labels, key_labels = operands.labels(masks, queries, keys)

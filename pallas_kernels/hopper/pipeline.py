@@ -36,8 +36,8 @@ def launch(body: Callable[..., None], out_type: Any, shared: Any, programs: int,
 
 def swizzled(shape: Sequence[int], dtype: DTypeLike) -> Ref:
     """Shared memory in the layout that wgmma and TMA both read without bank conflicts."""
-    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
+    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))  # type: ignore[abstract]
 
 
 class Ring(NamedTuple):
@@ -79,7 +79,7 @@ class Ring(NamedTuple):
         return [buffer.at[stage] for buffer in self.buffers]
 
     def free(self, turn: Index, *, after_loads: bool = False) -> None:
-        """`after_loads`: ordinary loads read the buffers, and no fence yet orders them before TMA's writes."""
+        """`after_loads`: ordinary loads read the buffers, and need a fence before TMA writes again."""
         if after_loads:
             plgpu.commit_smem()
         plgpu.barrier_arrive(self.freed.at[self._stage(turn)])

@@ -56,7 +56,7 @@ class Schedule:
     tile: tuple[int, int] = _static()  # rows of a tile, and columns of a step
 
     def for_each_tile(self, work: Callable[[Tile, Index], Index]) -> None:
-        """Inside a kernel, runs `work` on this program's tiles. It takes and returns the steps done so far."""
+        """Inside a kernel, runs `work` on this program's tiles. It takes and returns a count of steps."""
         program = lax.axis_index("program")
 
         def one_tile(number: Index, steps: Index) -> Index:

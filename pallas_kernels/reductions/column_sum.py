@@ -10,7 +10,6 @@ The grid is fixed, and only the loops' lengths follow `num_rows`. Nothing is ato
 additions, and with it every bit of the result, is the same on each run.
 """
 
-import dataclasses
 import math
 
 import jax
@@ -26,27 +25,18 @@ from pallas_kernels.mosaic import Ref
 from pallas_kernels.reductions import column_sum_xla
 from pallas_kernels.varying import vary_like
 
-THREADS = 128
+THREADS, LOAD_BYTES, LOADS_IN_FLIGHT = 128, 8, 16
+PROGRAMS_PER_MULTIPROCESSOR = 3  # more would load a little faster, but leave more partial sums to add
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Tiles:
-    load_bytes: int = 8
-    programs_per_multiprocessor: int = 3
-    loads_in_flight: int = 16
-
-
-def column_sum(
-    x: jax.Array, num_rows: jax.Array | None, hardware: Hardware, tiles: Tiles | None = None
-) -> jax.Array:
+def column_sum(x: jax.Array, num_rows: jax.Array | None, hardware: Hardware) -> jax.Array:
     """Sums the first `num_rows` rows of [rows, width]. `num_rows` is int32 in [0, rows]; None is all."""
     rows, width = x.shape
-    tiles = tiles or Tiles()
-    fold = _fold(width, tiles.load_bytes // x.dtype.itemsize)
+    fold = _fold(width, LOAD_BYTES // x.dtype.itemsize)
     if rows < fold:  # less than one line
         return column_sum_xla(x, num_rows)
     lines = np.int32(rows // fold) if num_rows is None else divide(num_rows, fold)
-    total = vary_like(_partial_sums(x, fold, lines, hardware, tiles), x).reshape(-1, width).sum(0)
+    total = vary_like(_partial_sums(x, fold, lines, hardware), x).reshape(-1, width).sum(0)
     if fold == 1 or (num_rows is None and rows % fold == 0):
         return total
     start = jnp.minimum(lines * fold, rows - fold)
@@ -62,25 +52,25 @@ def _fold(width: int, vector: int) -> int:
     return fold
 
 
-def _partial_sums(x: jax.Array, fold: int, lines: Index, hardware: Hardware, tiles: Tiles) -> jax.Array:
+def _partial_sums(x: jax.Array, fold: int, lines: Index, hardware: Hardware) -> jax.Array:
     """float32 [teams, fold * width]. A team is the programs that between them cover a line."""
-    vector = tiles.load_bytes // x.dtype.itemsize
+    vector = LOAD_BYTES // x.dtype.itemsize
     line, strip = fold * x.shape[1], THREADS * vector
-    strips, programs = -(-line // strip), hardware.multiprocessors * tiles.programs_per_multiprocessor
+    strips, programs = -(-line // strip), hardware.multiprocessors * PROGRAMS_PER_MULTIPROCESSOR
     teams = max(programs // strips, 1)
     programs = min(programs, teams * strips)
     layout = plgpu.Layout.WG_STRIDED((strip,), vec_size=vector)
 
     def sum_strip(flat: Ref, column: Index, first: Index, end: Index) -> jax.Array:
         def add_lines(step: Index, total: jax.Array) -> jax.Array:
-            for load in range(tiles.loads_in_flight):
-                at = first + (step * tiles.loads_in_flight + load) * teams
+            for load in range(LOADS_IN_FLIGHT):
+                at = first + (step * LOADS_IN_FLIGHT + load) * teams
                 start = pl.multiple_of(jnp.minimum(at, end - 1) * line + column, vector)
                 values = plgpu.load(flat.at[pl.ds(start, strip)], layout=layout, optimized=False)
                 total += jnp.where(at < end, values, jnp.zeros_like(values)).astype(jnp.float32)
             return total
 
-        span = teams * tiles.loads_in_flight
+        span = teams * LOADS_IN_FLIGHT
         zeros = plgpu.layout_cast(jnp.zeros(strip, jnp.float32), layout)
         return lax.fori_loop(np.int32(0), divide(end - first + (span - 1), span), add_lines, zeros)
 

@@ -101,7 +101,8 @@ class Tiles:
         a, b = a.astype(self.query.dtype), b.astype(self.query.dtype)
         if self.options.hardware.platform == "cpu":  # which lacks some 16-bit products
             a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-        return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
+        with jax.default_matmul_precision(self.options.precision):
+            return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
 
     def over_queries[T](self, step: Callable[[Span, T], T], state: T) -> T:
         return _loop(self.queries, 0, self.queries.count, step, state)

@@ -21,9 +21,9 @@ from jax.extend.core import Literal
 from pallas_kernels.contract import Hardware
 
 # Few multiprocessors, so that even small cases give each program several tiles.
-HARDWARE = Hardware("cpu", "interpreted H100", (9, 0), multiprocessors=2, shared_memory=232448)
+HARDWARE = Hardware("cpu", "interpreted H100", (9, 0), multiprocessors=2)
 
-Interpreter = jaxpr_interpret.JaxprInterpreter
+Interpreter, Memory = jaxpr_interpret.JaxprInterpreter, shared_memory.GPUSharedMemory
 
 
 @contextlib.contextmanager
@@ -38,8 +38,8 @@ def interpreted_hopper(*, detect_races=True):
         return clear(*args, **kwargs)
 
     with (
-        mock.patch("jaxattn.hardware.hardware_of", lambda device: HARDWARE),
-        mock.patch("jaxattn.hardware._find", lambda platform, kind: HARDWARE),
+        mock.patch("jaxattn.hardware.hardware_of", return_value=HARDWARE),
+        mock.patch("jaxattn.hardware._find", return_value=HARDWARE),
         mock.patch.object(callbacks, "_clear_shared_memory", note_races_and_clear),
         plgpu.force_gpu_interpret_mode(params),
     ):
@@ -80,7 +80,7 @@ def _store_accumulator(interpreter, eqn, token, values):
 
 def _rule(eqn):
     if eqn.primitive is primitives.wgmma_ref_p and not isinstance(eqn.invars[1].aval, AbstractRef):
-        return _wgmma_from_registers
+        return _wgmma_from_registers if jax.__version_info__ < (0, 12) else None
     if eqn.primitive is primitives.wgmma_accumulator_store_p:
         return _store_accumulator
     if eqn.primitive is primitives.async_prefetch_p:
@@ -134,10 +134,15 @@ def _deallocate_barrier(barrier, stock=shared_memory.Barrier.deallocate):
             raise
 
 
+def _on_one_device_only(stock):
+    """For what the interpreter does to all devices when one ends a program, while the others still run."""
+    return lambda memory: stock(memory) if memory.num_devices == 1 else None
+
+
 Interpreter.interpret = _interpret
 callbacks.copy_smem_to_gmem = _copy_to_global
 shared_memory.Barrier.deallocate = _deallocate_barrier
-# This check looks at all devices when one of them ends a block, so it fails by chance under shard_map.
-shared_memory.GPUSharedMemory.assert_no_barriers_allocated = lambda self: None
+for _name in ("assert_no_barriers_allocated", "reset_per_cluster_state"):
+    setattr(Memory, _name, _on_one_device_only(getattr(Memory, _name)))
 for _allowed in (effects.remat_allowed_effects, effects.custom_derivatives_allowed_effects):
     _allowed.add_type(callback.OrderedIOEffect)

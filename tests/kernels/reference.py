@@ -52,7 +52,7 @@ def dropout_factors(batch, heads, queries, keys, options):
     return np.asarray(dropout.keeps(query_words[..., None], key_words[..., None, :], rate)) / (1 - rate)
 
 
-def plain(arrays, seen, factors, *, scale, cap):
+def plain(arrays, seen, factors, present, *, scale, cap):
     """Products in the inputs' dtype, and the softmax in float32 or wider."""
     query, group = arrays["query"], arrays["query"].shape[2] // arrays["key"].shape[2]
     key, value = (jnp.repeat(arrays[name], group, axis=2) for name in ("key", "value"))
@@ -65,7 +65,7 @@ def plain(arrays, seen, factors, *, scale, cap):
     logits = jnp.where(seen, logits, -jnp.inf)
     if "sinks" in arrays:
         sinks = jnp.broadcast_to(arrays["sinks"].astype(wide)[:, None, None], (*logits.shape[:3], 1))
-        logits = jnp.concatenate([logits, sinks], axis=-1)
+        logits = jnp.concatenate([logits, jnp.where(present, sinks, -jnp.inf)], axis=-1)
     empty = (logits == -jnp.inf).all(-1)
     logits = jnp.where(empty[..., None], 0.0, logits)
     weights = jnp.where(empty[..., None], 0.0, jax.nn.softmax(logits))[..., : key.shape[1]]
@@ -107,8 +107,8 @@ def ours(family, call, cotangents):
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "cap"))
-def _plain_with_gradients(arrays, seen, factors, cotangents, **static):
-    return with_gradients(lambda arrays: plain(arrays, seen, factors, **static), arrays, cotangents)
+def _plain_with_gradients(arrays, seen, factors, present, cotangents, **static):
+    return with_gradients(lambda arrays: plain(arrays, seen, factors, present, **static), arrays, cotangents)
 
 
 def references(call, cotangents):
@@ -116,6 +116,7 @@ def references(call, cotangents):
     arrays, options = split(call)
     (batch, queries, heads, dim), keys = arrays["query"].shape, arrays["key"].shape[1]
     masks = visible(batch, queries, keys, options), dropout_factors(batch, heads, queries, keys, options)
+    masks += (visible(batch, queries, 1, {"query_seq_lengths": options.get("query_seq_lengths", queries)}),)
     static = {"scale": options.get("scale", dim**-0.5), "cap": options.get("logits_soft_cap")}
     rounded = jax.device_get(_plain_with_gradients(arrays, *masks, cotangents, **static))
     with jax.enable_x64(True):
@@ -124,7 +125,7 @@ def references(call, cotangents):
 
 
 def assert_within_contract(got, exact, rounded):
-    """The error is at most twice that of plain attention, plus rounding: overall, and at its worst element."""
+    """The error is at most twice that of plain attention, plus rounding, overall and at its worst."""
     assert got.keys() == exact.keys()
     for name, want in exact.items():
         assert (got[name].shape, got[name].dtype) == (rounded[name].shape, rounded[name].dtype), name

@@ -149,3 +149,14 @@ def test_the_kernel_refuses_a_cpu_with_the_reason():
     x = jax.device_put(ONES, jax.devices("cpu")[0])
     with pytest.raises(jaxattn.UnsupportedError, match=r"7\.5 or more.*implementation=None"):
         jaxattn.bias_grad(x, implementation="pallas")
+
+
+@pytest.mark.parametrize("specs", [(jax.P(None, "x"), jax.P()), (jax.P(), jax.P("x"))], ids=str)
+def test_add_bias_sums_in_float32_on_an_explicit_mesh(specs):
+    x = np.asarray(draw((600, 8), BF16, 0))
+    with jax.set_mesh(
+        jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))
+    ):
+        placed, bias = jax.device_put((x, np.zeros(8, np.float32)), specs)
+        got = jax.grad(lambda bias: (jaxattn.add_bias(placed, bias) * placed).astype(F32).sum())(bias)
+    assert_is_column_sum(got, x)

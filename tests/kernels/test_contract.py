@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxattn
 from jaxattn import dispatch
 from jaxattn.hardware import current_hardware
 from pallas_kernels import softmax
 from pallas_kernels.contract import Inputs, Masks, Options
+from pallas_kernels.hopper.tiles import forward_tiles
 from tests.kernels import reference
 from tests.kernels.conftest import ON_GPU
 from tests.kernels.reference import check, draw, operands
@@ -52,6 +54,7 @@ CASES = {
     "offset-128": ((1, 200, 330, 1, 1, 128, F16), CAUSAL | {"query_offset": np.array(-70, np.int32)}),
     "causal-window": ((1, 640, 640, 1, 1, 64, BF16), CAUSAL | {"local_window_size": (260, 5)}),
     "two-sided-window": ((1, 300, 530, 1, 1, 128, BF16), {"local_window_size": (3, 200), "query_offset": 40}),
+    "window-in-the-past": ((1, 200, 200, 1, 1, 64, BF16), CAUSAL | {"local_window_size": (70, -3)}),
     "lengths": (
         (3, 150, 200, 1, 1, 64, F16),
         {"query_seq_lengths": ints(150, 65, 9), "key_value_seq_lengths": ints(129, 200, 0)},
@@ -82,9 +85,61 @@ def test_matches_the_reference(family, name):
 
 @every_family
 def test_sinks_join_the_denominator(family):
-    check(
-        family, **operands(1, 140, 140, 2, 1, 128, BF16), sinks=draw((2,), F32, 5), **CAUSAL, query_offset=-3
+    """The first three queries see the sink alone, and the last ten are not there."""
+    options = CAUSAL | {"query_offset": -3, "query_seq_lengths": ints(130)}
+    check(family, **operands(1, 140, 140, 2, 1, 128, BF16), sinks=draw((2,), F32, 5), **options)
+
+
+@pytest.mark.slow
+def test_hopper_with_three_computing_warpgroups(hopper, monkeypatch):
+    """Long rows at dim 64 choose them, which would take the interpreter minutes."""
+    monkeypatch.setattr(
+        "pallas_kernels.hopper.forward_pass.forward_tiles", lambda dim, _: forward_tiles(dim, 8192)
     )
+    check("hopper", **operands(1, 450, 450, 1, 1, 64, BF16), **CAUSAL)
+
+
+@every_family
+def test_out_alone_is_differentiated_as_in_training(family):
+    """With no cotangent of lse, each row of dS sums to 0 and shows any error in delta."""
+    call = operands(1, 200, 200, 1, 1, 64, BF16) | CAUSAL
+    d_out, d_lse = reference.cotangents_for(call["query"])
+    cotangents = d_out, 0 * d_lse
+    reference.assert_within_contract(
+        reference.ours(family, call, cotangents), *reference.references(call, cotangents)
+    )
+
+
+@every_family
+@pytest.mark.parametrize("kind", ["keys-with-a-mean", "peaked-rows"])
+def test_cancelling_gradients_stay_near_those_of_16_bit_attention(family, kind):
+    """dS is rounded for the tensor cores, so the peer here is attention whose every array has 16 bits."""
+    arrays = operands(1, 200, 200, 1, 1, 64, BF16)
+    arrays |= {"key": arrays["key"] + 8} if kind == "keys-with-a-mean" else {"query": arrays["query"] * 8}
+    d_out, d_lse = reference.cotangents_for(arrays["query"])
+    cotangents = d_out, 0 * d_lse
+
+    def narrow(arrays):
+        logits = jnp.einsum("bqhd,bkhd->bhqk", arrays["query"], arrays["key"]) / 8
+        logits = jnp.where(jnp.tri(200, dtype=bool), logits, -jnp.inf).astype(F32)
+        out = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(logits).astype(BF16), arrays["value"])
+        return out, jax.nn.logsumexp(logits, axis=-1).swapaxes(1, 2)
+
+    exact, _ = reference.references(arrays | CAUSAL, cotangents)
+    rounded = reference.with_gradients(narrow, arrays, cotangents)
+    reference.assert_within_contract(reference.ours(family, arrays | CAUSAL, cotangents), exact, rounded)
+
+
+def test_the_backward_keeps_the_forwards_precision():
+    def loss(x):
+        with jax.default_matmul_precision("highest"):
+            return jaxattn.dot_product_attention(x, x, x, implementation="xla").sum()
+
+    with jax.default_matmul_precision("default"):
+        text = jax.jit(jax.grad(loss)).lower(jnp.zeros((1, 8, 1, 8))).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert len(products) == 7
+    assert all("HIGHEST" in line for line in products)
 
 
 @every_family
@@ -120,7 +175,7 @@ def test_scores_beyond_fp16_stay_finite(family, sign):
 
 @every_family
 def test_blocks_of_keys_give_exact_summands(family):
-    """What a ring relies on: float32 outputs merge by lse, and a backward uses the out and lse it is given."""
+    """A ring relies on it: float32 outputs merge by lse, and a backward uses the out and lse it gets."""
     call = operands(1, 128, 128, 1, 1, 64, BF16)
     cotangents = reference.cotangents_for(call["query"])
     kernels, hardware = dispatch.family(family), current_hardware()

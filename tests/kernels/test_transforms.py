@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import jaxattn
+from jaxattn import sharding
 from tests.kernels import reference
 from tests.kernels.conftest import ON_GPU
-from tests.kernels.test_contract import BF16, CAUSAL, F32, every_family, ints
+from tests.kernels.test_contract import BF16, CAUSAL, DROPOUT, F32, every_family, ints
 
 AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
 COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
@@ -96,11 +97,11 @@ def test_shard_map_sums_the_gradient_of_a_shared_operand():
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
 @every_family
 def test_inputs_sharded_over_batch_and_heads_are_not_gathered(family, kind):
-    sharding = jax.NamedSharding(mesh_of((2, 2), ("batch", "heads"), kind), jax.P("batch", None, "heads"))
+    placed = jax.NamedSharding(mesh_of((2, 2), ("batch", "heads"), kind), jax.P("batch", None, "heads"))
     if family == "hopper" and kind == AUTO and not ON_GPU:
         pytest.skip("the interpreter cannot run inside a partitioned call; test_machine_code.py compiles one")
     length = {"xla": 520, "hopper": 40}[family]  # xla loops only over several blocks
-    arrays = jax.device_put(reference.operands(2, length, length, 4, 2, 64, BF16), sharding)
+    arrays = jax.device_put(reference.operands(2, length, length, 4, 2, 64, BF16), placed)
     text = check(attention(family), arrays)
     if family == "xla":
         assert "all-gather" not in text
@@ -113,5 +114,34 @@ def test_works_with_64_bit_types_enabled(family):
         "query_offset": np.array([3]),
         "segment_ids": tuple(np.zeros(arrays[x].shape[:2], int) for x in ("query", "key")),
     }
-    with jax.enable_x64(True):
+    jax.config.update("jax_enable_x64", True)  # the context manager would miss the interpreter's threads
+    try:
         check(attention(family, **options), arrays, **options)
+    finally:
+        jax.config.update("jax_enable_x64", False)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 4])
+def test_a_kernel_is_handed_the_right_shards(monkeypatch, kv_heads):
+    """The xla family stands in for a kernel here, so that the partitioning can run on CPUs."""
+    monkeypatch.setattr(sharding, "KERNEL_PLATFORM", "cpu")
+    monkeypatch.setattr("jaxattn.attention._on_shards", lambda _, *call: sharding.over_auto_axes(*call))
+    mesh = jax.make_mesh((2, 2), ("batch", "heads"), (AUTO,) * 2, devices=jax.devices("cpu"))
+    placed = jax.NamedSharding(mesh, jax.P("batch", None, "heads" if kv_heads > 1 else None))
+    arrays = jax.device_put(reference.operands(2, 21, 23, 4, kv_heads, 8, F32), placed)
+    options = DROPOUT | {"query_offset": ints(2, 9)}
+    assert "all-gather" not in check(attention("xla", **options), arrays, **options)
+
+
+def test_an_explicit_mesh_takes_unsharded_operands_and_vmap():
+    arrays = reference.operands(2, 9, 9, 2, 2, 8, F32)
+    gradient = jax.grad(lambda arrays: attention("xla")(arrays)[0].sum())
+    want = gradient(arrays)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (EXPLICIT,), devices=jax.devices("cpu"))):
+        host = jax.device_get(arrays)
+        results = (
+            gradient(jax.device_put(host, jax.P())),
+            jax.vmap(gradient)(jax.device_put(host, jax.P("x"))),
+        )
+    for got in results:
+        jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), got, want)
