@@ -21,7 +21,7 @@ from jaxattn.sharding import MASKS
 from pallas_kernels.contract import Inputs, Masks, Options
 
 # Layouts as in `jaxattn.sharding`, with s for the sequence.
-SEQUENCES: Any = Inputs(*["bsh"] * 3), "bs", "bs"  # type: ignore[arg-type, call-arg]
+SEQUENCES: Any = Inputs(*["bsh"] * 3), "bs", "bs"  # type: ignore[arg-type]
 RESULT = "bsh", "bhs"
 
 type Sequences = tuple[Inputs, jax.Array | None, jax.Array | None]  # what has a length: inputs, segment ids

@@ -75,6 +75,7 @@ class Meeting:
         if not self._is_regular():
             return self._for_each_chunk_pair(work, state)
         queries, keys = self.queries, self.keys
+        choice: Index
         if self.options.right is None:
             spans, choice = [(queries.whole(), keys.whole())], 1
         elif queries.zigzag:
@@ -137,5 +138,6 @@ class Meeting:
 
 def _run_one[T](choice: Index, pieces: list[Piece], work: Callable[[Piece, T], T], state: T) -> T:
     """Runs the piece that `choice` counts to from 1, or none for 0."""
-    branches = [lambda state: state, *(functools.partial(work, piece) for piece in pieces)]
+    branches: list[Callable[[T], T]] = [lambda state: state]
+    branches += [functools.partial(work, piece) for piece in pieces]
     return branches[choice](state) if isinstance(choice, int) else lax.switch(choice, branches, state)

@@ -162,8 +162,9 @@ def _axis_size(argument: str, axis_name: Hashable) -> int:
 
 def _parse_shards(query: Any, key: Any, value: Any, count: int, layout: str, options: dict[str, Any]) -> Call:
     hardware = current_hardware(query, key, value)
-    lengths = {name: options.get(name) for name in _LENGTHS}
-    call = arguments.parse(hardware, query, key, value, **options | dict.fromkeys(_LENGTHS))
+    lengths: dict[str, Any] = {name: options.get(name) for name in _LENGTHS}
+    others = {name: x for name, x in options.items() if name not in _LENGTHS}
+    call = arguments.parse(hardware, query, key, value, **others)
     whole = []
     for name, x in (("query", call.inputs.query), ("key", call.inputs.key)):
         batch, length = x.shape[:2]

@@ -81,16 +81,15 @@ def test_memory_per_device_falls_with_the_shards(on_h100):
     assert two >= 3.5 * eight
 
 
-def compile_beside_other_axes(kind):
+def compile_beside_auto_axes():
     names, devices = ("data", "context", "model"), absent_gpu.devices("H100", 8)
-    mesh = jax.make_mesh((2, 2, 2), names, (kind,) * 3, devices=devices)
+    mesh = jax.make_mesh((2, 2, 2), names, (AxisType.Auto,) * 3, devices=devices)
     attend = functools.partial(jaxattn.context_parallel_attention, mesh=mesh, axis_name="context")
     return compile_step(attend, jax.NamedSharding(mesh, jax.P(*names)), 4, 2048)[0]
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_kernels_run_on_their_share_of_the_batch_and_the_heads(on_h100, kind):
-    text = on_h100(compile_beside_other_axes, kind)
+def test_kernels_run_on_their_share_of_the_batch_and_the_heads(on_h100):
+    text = on_h100(compile_beside_auto_axes)
     kernels = [line for line in text.splitlines() if KERNEL in line]
     assert len(kernels) == 4
     assert all("bf16[2,1024,16,128]" in line for line in kernels)

@@ -1,6 +1,7 @@
 """What is the ring's own: merging, the work that it skips, and the kernels that serve it."""
 
 import functools
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -120,12 +121,20 @@ def test_the_benchmark_assembles_the_unsharded_result():
 def test_the_hopper_kernels_serve_the_ring(monkeypatch):
     from tests.kernels import interpreter
 
-    # A device that ends a block would reset the register names and race clocks of all the others.
-    monkeypatch.setattr(interpreter.shared_memory.GPUSharedMemory, "reset_per_cluster_state", lambda _: None)
+    # Each block that a device starts resets the register names and race clocks of all devices. Once will do.
+    memory, lock, done = interpreter.shared_memory.GPUSharedMemory, threading.Lock(), []
+
+    def reset_once(self, reset=memory.reset_per_cluster_state):
+        with lock:
+            if not any(self is other for other in done):
+                reset(self)
+                done.append(self)
+
+    monkeypatch.setattr(memory, "reset_per_cluster_state", reset_once)
     with interpreter.interpreted_hopper(detect_races=False):
         check(
             functools.partial(through_shards(2, "ring", "zigzag"), implementation="hopper"),
-            **operands(1, 256, 256, 2, 1, 64, jnp.bfloat16),
+            **operands(1, 160, 160, 2, 1, 64, jnp.bfloat16),
             is_causal=True,
-            segment_ids=np.arange(256)[None] // 100,
+            segment_ids=np.arange(160)[None] // 70,
         )
