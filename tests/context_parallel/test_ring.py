@@ -1,7 +1,6 @@
 """What is the ring's own: merging, the work that it skips, and the kernels that serve it."""
 
 import functools
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -118,20 +117,10 @@ def test_the_benchmark_assembles_the_unsharded_result():
 
 
 @pytest.mark.slow
-def test_the_hopper_kernels_serve_the_ring(monkeypatch):
-    from tests.kernels import interpreter
+def test_the_hopper_kernels_serve_the_ring():
+    from tests.kernels.interpreter import interpreted_hopper
 
-    # Each block that a device starts resets the register names and race clocks of all devices. Once will do.
-    memory, lock, done = interpreter.shared_memory.GPUSharedMemory, threading.Lock(), []
-
-    def reset_once(self, reset=memory.reset_per_cluster_state):
-        with lock:
-            if not any(self is other for other in done):
-                reset(self)
-                done.append(self)
-
-    monkeypatch.setattr(memory, "reset_per_cluster_state", reset_once)
-    with interpreter.interpreted_hopper(detect_races=False):
+    with interpreted_hopper(detect_races=False):  # the kernels' own tests look for races
         check(
             functools.partial(through_shards(2, "ring", "zigzag"), implementation="hopper"),
             **operands(1, 160, 160, 2, 1, 64, jnp.bfloat16),
