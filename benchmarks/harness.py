@@ -51,7 +51,8 @@ def run(jobs: Mapping[str, Job], patience: float = 600) -> tuple[list[Result], l
         process.start()
         theirs.close()
         workers[name] = process, ours
-    results, lost = [], []
+    results: list[Result] = []
+    lost = []
     try:
         for name, (process, pipe) in workers.items():
             if _receive(pipe, deadline - time.monotonic()) is None:

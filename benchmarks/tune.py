@@ -24,7 +24,9 @@ def contenders(case: Case) -> Iterator[harness.Contender | harness.Result]:
     yield from jax_contenders.attention(case, {"as it is": lambda: attend})
     for (module, chooser), settings in NEIGHBOURS.items():
         is_forward = module is forward_pass
-        present = tiles.forward_tiles(case.dim, case.length) if is_forward else tiles.backward_tiles(case.dim)
+        present: Any = (
+            tiles.forward_tiles(case.dim, case.length) if is_forward else tiles.backward_tiles(case.dim)
+        )
         for field, values in settings.items():
             for value in set(values) - {getattr(present, field)}:
                 jax.clear_caches()  # traces hold the tiles that they saw

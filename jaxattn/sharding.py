@@ -101,9 +101,8 @@ def _propagation_rule(
             return "(h group)"
         if size > 1 and (axis == "b" or (axis == "h" and size == kv_heads)):
             return axis
-        name: str = f"other{len(unsplit)}"
-        unsplit[name] = None
-        return name
+        unsplit[f"other{len(unsplit)}"] = None
+        return f"other{len(unsplit) - 1}"
 
     rules = [" ".join(map(factors, shape, layout.ljust(len(shape), "."))) for shape, layout in arrays]
     rule = f"{', '.join(rules[:operands])} -> {', '.join(rules[operands:])}"
@@ -117,7 +116,7 @@ def _present(layouts: Any, operands: Any) -> Any:
 def _axes(query: PartitionSpec, mesh: Any, kv_heads: int) -> dict[str, Any]:
     """The mesh axes of the batch and the heads. Heads stay whole if a split would cut through a group."""
     batch, _, heads, *_ = (*query, None, None, None)
-    names = () if heads is None else heads if isinstance(heads, tuple) else (heads,)
+    names: tuple[str, ...] = () if heads is None else heads if isinstance(heads, tuple) else (heads,)
     return {"b": batch, "h": None if kv_heads % math.prod(mesh.shape[name] for name in names) else heads}
 
 
