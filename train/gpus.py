@@ -14,27 +14,28 @@ from jaxattn.errors import InputError
 
 from .launch import Launch
 
+_DRIVER = "libcuda.so.1"
 
-def visible_gpus() -> list[str]:
-    """The UUIDs of the GPUs that CUDA_VISIBLE_DEVICES and the scheduler leave to this process."""
+
+def count_visible() -> int:
+    """The GPUs that CUDA_VISIBLE_DEVICES and the scheduler leave to this process."""
     if os.environ.get("JAX_PLATFORMS") == "cpu":
-        return []
+        return 0
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL(_DRIVER)
     except OSError:
-        return []
-    count, device, uuid = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return []
-    found = []
-    for index in range(count.value):
-        # The second version tells the instances of a partitioned card apart.
-        if status := driver.cuDeviceGet(ctypes.byref(device), index) or driver.cuDeviceGetUuid_v2(
-            uuid, device
-        ):
-            raise InputError(f"The driver cannot identify GPU {index}: CUDA error {status}. See nvidia-smi.")
-        found.append(uuid.raw.hex())
-    return found
+        return 0
+    count = ctypes.c_int()
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
+def uuid_of(index: int) -> str:
+    """Call `count_visible` first, which starts the driver."""
+    driver, device, uuid = ctypes.CDLL(_DRIVER), ctypes.c_int(), ctypes.create_string_buffer(16)
+    # The second version tells the instances of a partitioned card apart.
+    if status := driver.cuDeviceGet(ctypes.byref(device), index) or driver.cuDeviceGetUuid_v2(uuid, device):
+        raise InputError(f"The driver cannot identify GPU {index}: CUDA error {status}. See nvidia-smi.")
+    return uuid.raw.hex()
 
 
 @contextlib.contextmanager

@@ -25,13 +25,13 @@ _SECONDS_TO_LEAVE = 60  # that a process which fails alone waits for the others
 def joined(flags: ProcessConfig) -> Iterator[None]:
     """Take this process's GPUs and meet the others, before JAX touches a device. Only the leader prints."""
     launch = read_launch(flags, os.environ)
-    visible = gpus.visible_gpus()
-    if launch.count > 1 or len(visible) > 1:
-        say(f"process    {describe_mapping(launch, socket.gethostname(), len(visible), os.environ)}")
+    visible = gpus.count_visible()
+    if launch.count > 1 or visible > 1:
+        say(f"process    {describe_mapping(launch, socket.gethostname(), visible, os.environ)}")
     with contextlib.ExitStack() as stack:
         if launch.count > 1:
-            taken = choose_gpus(launch, len(visible))
-            stack.enter_context(gpus.reserve(launch, [visible[index] for index in taken]))
+            taken = choose_gpus(launch, visible)
+            stack.enter_context(gpus.reserve(launch, [gpus.uuid_of(index) for index in taken]))
             _connect(launch, taken)
             if not is_leader():
                 stack.enter_context(contextlib.redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
@@ -47,7 +47,7 @@ def gather(value: Any) -> list[Any]:
     """Every process's `value`, which JSON must be able to hold, by rank."""
     if jax.process_count() == 1:
         return [value]
-    text = json.dumps(value).encode()
+    text = json.dumps(value, default=str).encode()
     longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
     padded = text.ljust(max(256, 1 << longest.bit_length()))  # few sizes, so few programs
     rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))

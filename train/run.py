@@ -44,7 +44,8 @@ def train(config: TrainConfig) -> None:
 def _train_in(folder: Path, job: Job) -> None:
     config, tokenizer = job.config, job.corpus.tokenizer
     description = run_folder.describe(config, job.learner.model.config, job.corpus)
-    require_same(description.train["data"] | description.config.to_dict())
+    contents = {"tokenizer": run_folder.name_tokenizer(tokenizer), **description.train["data"]}
+    require_same(contents | description.config.to_dict())
     finished = on_leader(lambda: run_folder.is_finished(folder, description, tokenizer))
     saved = on_leader(lambda: runs.saved_steps(folder))
     say(f"{job}\n")

@@ -1,0 +1,67 @@
+"""Whole training steps compile for cards that are not here. Nothing runs."""
+
+import re
+import warnings
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxattn.model.weights import named_weights
+from jaxattn_train import job as jobs
+from jaxattn_train.batches import Batch
+from jaxattn_train.command import parse_arguments
+from jaxattn_train.placement import BATCH_SPEC
+from jaxattn_train.step import TrainState
+from tests.kernels import absent_gpu
+
+pytestmark = pytest.mark.slow
+
+SMALL = "--model.num-layers 1 --model.num-heads 2 --model.context-length 512 --batch-size 2 --eval-tokens 0"
+
+
+def compile_step(gpu, count, flags):
+    """Return the start-up lines and the compiled program's text."""
+    with mock.patch.object(jobs, "available_devices", return_value=absent_gpu.devices(gpu, count)):
+        job = jobs.prepare(parse_arguments(f"{SMALL} {flags}".split()))
+    lines = []
+    jax.eval_shape(lambda: lines.append(str(job)))  # traced, since no array can be made on such a device
+
+    learner, placement = job.learner, job.learner.placement
+    weights = named_weights(learner.model)
+    state = TrainState(weights, jax.eval_shape(learner.optimizer.init, weights))
+    state = jax.tree.map(lambda x, its: x.update(sharding=its), state, placement.shardings(state))
+    ids = jax.ShapeDtypeStruct((2, 512), jnp.int32, sharding=jax.NamedSharding(placement.mesh, BATCH_SPEC))
+    key = jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=placement.everywhere)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No fused kernel")
+        program = absent_gpu.compile_program(
+            learner.train_step, state, Batch(ids, ids, ids), key, key.update(shape=())
+        )
+    return lines[0], program.as_text(), absent_gpu.take_ptxas_report()
+
+
+def test_two_t4s_get_float16_with_loss_scaling_and_the_ring_compiles():
+    with absent_gpu.process_for("T4") as run:
+        lines, text, ptxas = run(compile_step, "T4", 2, "--context-parallel 2")
+    assert re.search(r"dtype +float16, with loss scaling \(.* capability 7\.5, and bf16 needs 8\.0\)", lines)
+    assert re.search(r"mesh +2 of 2 devices: 1 \(data\) x 2 \(context\), ring", lines)
+    assert re.search(r"column_sum\w*' for 'sm_75", ptxas)
+    assert "collective-permute" in text
+    assert "all-gather" not in text
+    assert "bf16[" not in text
+    sums = re.findall(r"= (.*) all-reduce(?:-start)?\(", text)
+    assert sums
+    assert not any("f16[" in shapes for shapes in sums)
+
+
+def test_remat_on_h100s_computes_the_projections_again_but_not_attention():
+    with absent_gpu.process_for("H100") as run:
+        plain, remat = (run(compile_step, "H100", 2, flags)[1] for flags in ("--fsdp", "--fsdp --remat"))
+    for text in (plain, remat):
+        kernels = [line for line in text.splitlines() if 'custom_call_target="mosaic_gpu' in line]
+        assert sum("bf16[1,512,2,64]" in line.partition("custom-call(")[0] for line in kernels) == 2
+    assert re.search(r"rematted_computation\S*/dot_general", remat)
+    assert re.search(r"rematted_computation\S*/all_gather", remat)
+    assert "rematted_computation" not in plain
