@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
 from jaxattn import dispatch
@@ -61,8 +60,7 @@ class Kernels:
         """`sums` with this piece's gradients added. None stands for zeros, before a piece that is all."""
         rows, columns = piece.rows, piece.columns
         operands, masks = _operands(inputs, piece)
-        # XLA would fuse these slices into the kernel call, and there give dK and dV one buffer of zeros.
-        operands, d_out = lax.optimization_barrier((operands, rows.read(upstream.d_out)))
+        d_out = rows.read(upstream.d_out)
         # Delta is the same for every piece. It enters as a cotangent of lse, so `out` is not read again.
         result = jnp.zeros_like(d_out), rows.read(upstream.lse, 2)
         cotangents = d_out, -rows.read(upstream.delta, 2)

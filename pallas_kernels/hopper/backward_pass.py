@@ -42,6 +42,7 @@ from pallas_kernels.varying import vary_like
 
 OWNERS = 2
 KEYS, QUERIES = OWNERS * ROWS, ROWS
+GRADIENTS = ("query", "key", "value")
 SQUARE = plgpu.ACC((ROWS, ROWS), jnp.float32)
 
 
@@ -92,33 +93,33 @@ def backward(
     _, keys, kv_heads, _ = inputs.key.shape
     dtype, tiles = inputs.query.dtype, backward_tiles(dim)
     together = max(tiles.l2_mib * 2**20 // (queries * dim * (2 * dtype.itemsize + 4)), 1)
-    # Without the barrier XLA fuses delta into the packing below, at a fifth of the speed, and zeroes the
-    # sums of all of a model's layers at once.
-    (lse, delta), zero = lax.optimization_barrier(
-        (softmax.backward_rows(out, lse, d_out, d_lse), jnp.float32(0))
-    )
-    query_labels, key_labels = operands.labels(masks, queries, keys)
-    # An lse of +inf gives the queries past the end a weight of 0 without a mask.
-    per_query = {"lse": operands.pad(lse * LOG2E, 2, QUERIES, jnp.inf), "delta": delta, **query_labels}
+    summed = GRADIENTS if heads > kv_heads or jnp.dtype(out_dtype) != dtype else ("query",)
     padded = {
         "query": operands.for_tma(inputs.query, masks.query_lengths),
         "key": operands.for_tma(inputs.key, masks.key_lengths),
         "value": operands.for_tma(inputs.value, masks.key_lengths),
+        "d_out": operands.for_tma(d_out, masks.query_lengths),
     }
-    summed = list(padded) if heads > kv_heads or jnp.dtype(out_dtype) != dtype else ["query"]
+    # Without the barrier XLA fuses delta into the packing below, at a fifth of the speed; zeroes the sums
+    # of all of a model's layers at once; and fuses slices into the call, where dK and dV then share a buffer.
+    padded, (lse, delta), zeros = lax.optimization_barrier(
+        (padded, softmax.backward_rows(out, lse, d_out, d_lse), dict.fromkeys(summed, jnp.float32(0)))
+    )
+    query_labels, key_labels = operands.labels(masks, queries, keys)
+    # An lse of +inf gives the queries past the end a weight of 0 without a mask.
+    per_query = {"lse": operands.pad(lse * LOG2E, 2, QUERIES, jnp.inf), "delta": delta, **query_labels}
     arrays = Global(
-        padded["query"],
-        padded["key"],
-        padded["value"],
-        operands.for_tma(d_out, masks.query_lengths),
-        Packed.of(per_query, QUERIES),
-        Packed.of(key_labels, KEYS),
-        schedule.plan(
+        **padded,
+        per_query=Packed.of(per_query, QUERIES),
+        per_key=Packed.of(key_labels, KEYS),
+        schedule=schedule.plan(
             masks, options, (batch, heads, queries, keys), (KEYS, QUERIES), together, keys_as_rows=True
         ),
-        {name: jax.new_ref(jnp.full(padded[name].shape, zero)) for name in summed},
+        sums={name: jax.new_ref(jnp.full(padded[name].shape, zeros[name])) for name in summed},
     )
-    stored = {name: jax.ShapeDtypeStruct(x.shape, dtype) for name, x in padded.items() if name not in summed}
+    stored = {
+        name: jax.ShapeDtypeStruct(padded[name].shape, dtype) for name in GRADIENTS if name not in summed
+    }
 
     def attention_backward(refs: Global, *rest: Any) -> None:
         outputs = dict(zip(stored, rest[:-1], strict=True))
@@ -128,6 +129,7 @@ def backward(
     size = len(arrays.schedule.table), OWNERS + _summers(dim) + 1
     results = pipeline.launch(attention_backward, tuple(stored.values()), shared, *size)(arrays)
     got = dict(zip(stored, results, strict=True)) | {name: jax.freeze(x) for name, x in arrays.sums.items()}
+    got = lax.optimization_barrier(got)  # nor may the kernel write straight into a slice that is not zeroed
     gradients = got["query"][:, :queries] * options.scale, got["key"][:, :keys], got["value"][:, :keys]
     return vary_like(Inputs(*(x.astype(out_dtype) for x in gradients)), (inputs, masks, d_out))
 

@@ -136,7 +136,12 @@ def _deallocate_barrier(barrier, stock=shared_memory.Barrier.deallocate):
 
 def _on_one_device_only(stock):
     """For what the interpreter does to all devices when one ends a program, while the others still run."""
-    return lambda memory: stock(memory) if memory.num_devices == 1 else None
+
+    def guarded(memory):
+        if memory.num_devices == 1 or not hasattr(memory, "pipelineable_async_tasks"):  # still being built
+            stock(memory)
+
+    return guarded
 
 
 Interpreter.interpret = _interpret

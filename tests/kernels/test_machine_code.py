@@ -127,3 +127,26 @@ def bfloat16_attention():
 def test_bfloat16_attention_compiles_for_a_t4():
     with absent_gpu.process_for("T4") as run:
         assert "mosaic_gpu" not in run(bfloat16_attention)
+
+
+def sliced_operands_text():
+    def step(query, key, value):
+        halves = (x[:, :512] for x in (query, key, value))
+        out, pull = jax.vjp(jaxattn.dot_product_attention, *halves)
+        return pull(out)
+
+    query, key = (Shape((1, 1024, heads, 64), "bfloat16") for heads in (4, 2))
+    text = absent_gpu.compile_program(step, query, key, key).as_text()
+    absent_gpu.take_ptxas_report()
+    return text
+
+
+@pytest.mark.slow
+def test_sliced_operands_leave_each_sum_a_buffer_of_its_own(on_h100):
+    [call] = [
+        line
+        for line in on_h100(sliced_operands_text).splitlines()
+        if "mosaic_gpu" in line and "aliasing" in line
+    ]
+    sums = re.findall(r"%[\w.-]+", re.search(r"custom-call\((.*?)\),", call)[1])[-3:]
+    assert len(set(sums)) == 3

@@ -73,3 +73,18 @@ def test_a_bias_of_over_two_billion_elements_is_right_to_its_last_head():
     np.testing.assert_allclose(
         got[:, :, 8:].astype(jnp.float32), want.astype(jnp.float32), rtol=2**-7, atol=1e-4
     )
+
+
+def test_slices_of_larger_arrays_get_their_own_gradients(hopper):
+    """XLA can fuse such slices into a kernel's call."""
+    arrays = reference.operands(1, 512, 1024, 4, 2, 64, BF16)
+    cotangents = reference.cotangents_for(arrays["query"])
+
+    def attend(arrays):
+        halves = {name: x[:, :512] for name, x in arrays.items()}
+        return jaxattn.dot_product_attention(**halves, implementation="hopper", return_residual=True)
+
+    got = jax.jit(reference.with_gradients, static_argnums=0)(attend, arrays, cotangents)
+    reference.assert_within_contract(
+        got, *reference.references(arrays | {"mask": np.arange(1024) < 512}, cotangents)
+    )
