@@ -53,6 +53,15 @@ def test_bad_input_exits_2_without_a_traceback(argv, message):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.parametrize("words", [["--steps", "1\x1b[2J"], ["--x\x1b[2J"], ["--model.x\x1b[2J"]])
+def test_a_wrong_argument_of_train_cannot_steer_the_terminal(words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["train", *words])
+    text = "".join(capsys.readouterr())
+    assert "\x1b[2J" not in text
+    assert "x1b[2J" in text
+
+
 def test_control_characters_are_spelled_out_and_other_text_is_kept():
     assert printable("a\x1b[2J\r\x9b\u202e\udcff") == r"a\x1b[2J\r\x9b\u202e\udcff"
     assert printable("[red]é\t日本\n") == "[red]é\t日本\n"

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import tyro
 
+from jaxattn.cli.parsing import parse
 from jaxattn.errors import InputError
 
 from .config import TrainConfig, check_config
@@ -55,7 +56,9 @@ def _parse(argv: list[str], defaults: TrainConfig) -> _Arguments:
         "any field of jaxattn.GPTConfig, as in --model.num-layers 6 --model.bias false."
     )
     default = _Arguments(config=defaults)
-    return tyro.cli(_Arguments, args=argv, default=default, prog="jaxattn train", description=description)
+    return parse(
+        _Arguments, argv, "jaxattn train", negated_flags=True, default=default, description=description
+    )
 
 
 def _take_model_flags(argv: list[str]) -> tuple[dict[str, Any], list[str]]:

@@ -10,7 +10,8 @@ import rich.console
 import rich.progress
 import tyro
 
-from jaxattn.cli.terminal import printable, say
+from jaxattn.cli.parsing import parse
+from jaxattn.cli.terminal import say
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,14 +57,6 @@ def main(argv: list[str]) -> None:
         conversion.refuse_overflow()
         conversion.write(arguments.dest, force=arguments.force, progress=progress)
     say(f"Wrote {quoted(arguments.dest)}.")
-
-
-def parse[A](kind: type[A], argv: list[str], prog: str) -> A:
-    """tyro echoes a wrong argument as it is, so it first sees them with control characters spelled out."""
-    options = [tyro.conf.FlagCreatePairsOff]
-    if (spelled := [printable(argument) for argument in argv]) != argv:
-        tyro.cli(kind, args=spelled, prog=prog, config=options)
-    return tyro.cli(kind, args=argv, prog=prog, config=options)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 import tyro
 
-from jaxattn.cli.convert import orbax_log_hidden, parse, progress_bar
+from jaxattn.cli.convert import orbax_log_hidden, progress_bar
+from jaxattn.cli.parsing import parse
 from jaxattn.cli.terminal import say
 
 

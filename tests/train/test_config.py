@@ -20,6 +20,10 @@ def test_flags_override_the_preset_wherever_it_stands():
     assert model.width == 1600
 
 
+def test_a_right_argument_keeps_its_control_characters():
+    assert parse_arguments(["--prompt", "a\r\x1b"]).prompt == "a\r\x1b"
+
+
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_is_valid(name):
     config = parse_arguments([name])
