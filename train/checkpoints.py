@@ -4,6 +4,7 @@ Each process writes and reads its own shards. The leader alone lists, renames an
 """
 
 import contextlib
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ import optax
 from orbax.checkpoint import v1 as ocp
 
 from jaxattn.checkpoints import runs
-from jaxattn.checkpoints.files import quoted, read_json, write_json
+from jaxattn.checkpoints.files import orbax_alias, quoted, read_json, write_json
 from jaxattn.cli.terminal import say
 from jaxattn.errors import CheckpointError, InputError
 
@@ -26,6 +27,19 @@ from .step import TrainState
 
 _SIZES_FILE = "file_sizes.json"
 _UNFINISHED = "unfinished"
+
+
+def check_path(folder: Path) -> None:
+    """One process gives Orbax a link in place of a path that it misreads. Several cannot share a link."""
+    if jax.process_count() == 1:
+        return
+    real = Path(os.path.realpath(folder))
+    with failing_together(), orbax_alias(real) as alias:
+        if alias != real:
+            raise InputError(
+                f"Several processes cannot save into {quoted(real)}, since Orbax misreads that path. "
+                "Choose an --out whose whole path is UTF-8, and has none of [ * ? \\ gs: and .__lock in it."
+            )
 
 
 def save_state(folder: Path, step: int, state: TrainState, *, keep: int) -> None:
@@ -46,7 +60,9 @@ def save_state(folder: Path, step: int, state: TrainState, *, keep: int) -> None
 
     on_leader(lambda: _remove_unfinished(root))
     with failing_together(), _explaining_save(folder, step):
-        ocp.save_checkpointables(draft, _checkpointables(state))
+        root.mkdir(exist_ok=True)
+        with orbax_alias(root) as alias:
+            ocp.save_checkpointables(alias / draft.name, _checkpointables(state))
     on_leader(finish)
 
 
@@ -131,7 +147,8 @@ def _load(
     wanted = jax.tree.map(
         lambda x, its: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=its), wanted, shardings
     )
-    return ocp.load_checkpointables(path, wanted)
+    with orbax_alias(path) as alias:
+        return ocp.load_checkpointables(alias, wanted)
 
 
 def _remove_unfinished(root: Path) -> None:

@@ -16,7 +16,7 @@ from jaxattn.errors import InputError
 from jaxattn.model.weights import named_weights
 
 from . import run_folder
-from .checkpoints import last_checkpoint, restore_state
+from .checkpoints import check_path, last_checkpoint, restore_state
 from .config import TrainConfig, flat_settings
 from .divergence import DivergedError
 from .job import Job, prepare
@@ -35,6 +35,8 @@ def train(config: TrainConfig) -> None:
     folder = Path(os.path.expanduser(config.out))
     with joined(config.processes), contextlib.ExitStack() as stack:
         require_same({key: x for key, x in flat_settings(config).items() if key.split(".")[0] not in _OWN})
+        if config.save:
+            check_path(folder)
         job = prepare(config)
         stack.enter_context(_explaining_memory(job))
         on_leader(lambda: stack.enter_context(run_folder.claim(folder)))
@@ -58,9 +60,9 @@ def _train_in(folder: Path, job: Job) -> None:
     if step == config.steps:
         say(f"This run finished at step {step}. Raise --steps to go on, or choose another --out.")
     else:
-        on_leader(lambda: run_folder.record(folder, description, tokenizer))
+        on_leader(lambda: run_folder.record(folder, description, tokenizer, job.source))
         state = _train_from(job, folder, step, state)
-        on_leader(lambda: run_folder.record(folder, description, tokenizer, finished=True))
+        on_leader(lambda: run_folder.record(folder, description, tokenizer, job.source, finished=True))
 
     if tokenizer is not None and job.prompt:
         model, length, weights = job.learner.model, job.batches.length, state.weights

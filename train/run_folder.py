@@ -12,10 +12,11 @@ import filelock
 
 from jaxattn.checkpoints import runs
 from jaxattn.checkpoints.files import quoted
+from jaxattn.checkpoints.source import TOKENIZER_FILES, Source
 from jaxattn.cli.terminal import say
 from jaxattn.errors import InputError
 from jaxattn.model import GPTConfig
-from jaxattn.tokenizer import TOKENIZER_FILE, Tokenizer
+from jaxattn.tokenizer import Tokenizer
 
 from .config import TrainConfig, flat_settings
 from .corpus import Corpus
@@ -82,9 +83,9 @@ def describe(config: TrainConfig, model: GPTConfig, corpus: Corpus) -> runs.Run:
 
 def is_finished(folder: Path, run: runs.Run, tokenizer: Tokenizer | None) -> bool:
     """Say whether `run` is already complete in `folder`; refuse if the folder holds a different one."""
-    saved = max(runs.saved_steps(folder), default=0)
-    if not runs.is_run(folder) or not (saved or logged_steps(folder)):
+    if not _has_begun(folder):
         return False
+    saved = max(runs.saved_steps(folder), default=0)
     old = runs.read_run(folder)
     before, now = old.train.get("settings", {}), run.train["settings"]
     if conflicts := _conflicts(old, run, runs.read_tokenizer(folder), tokenizer):
@@ -106,15 +107,25 @@ def is_finished(folder: Path, run: runs.Run, tokenizer: Tokenizer | None) -> boo
     return False
 
 
-def record(folder: Path, run: runs.Run, tokenizer: Tokenizer | None, *, finished: bool = False) -> None:
+def record(
+    folder: Path, run: runs.Run, tokenizer: Tokenizer | None, source: Source | None, *, finished: bool = False
+) -> None:
+    """Describe the run. A new one also takes the files that travel with its `source`, for an export."""
     try:
         (folder / _STARTED_FILE).touch()
-        if tokenizer is None:
-            (folder / TOKENIZER_FILE).unlink(missing_ok=True)  # of a start that never took a step
+        if not _has_begun(folder):
+            for name in TOKENIZER_FILES:
+                (folder / name).unlink(missing_ok=True)  # of a start that never took a step
+            if source is not None:
+                source.copy_tokenizer_files(folder)
         runs.write_run(folder, runs.Run(run.config, run.train | {"finished": finished}), tokenizer)
         (folder / _STARTED_FILE).unlink()
     except OSError as error:
-        raise InputError(f"{quoted(folder)} cannot be written: {error.strerror}.") from error
+        raise InputError(f"{quoted(folder)} cannot be written: {error}.") from error
+
+
+def _has_begun(folder: Path) -> bool:
+    return runs.is_run(folder) and bool(runs.saved_steps(folder) or logged_steps(folder))
 
 
 def _refuse_foreign(folder: Path) -> None:

@@ -44,6 +44,25 @@ def test_a_pytorch_checkpoint_is_fine_tuned_with_its_tokenizer_and_left_unchange
     assert "init_from: was" in run.refusal("--tokenizer", "characters", "--steps", 30)
 
 
+def test_the_sources_chat_template_reaches_the_export_of_the_run(trained, run, tmp_path):
+    source, export = tmp_path / "source", tmp_path / "export"
+    assert command("export", trained.folder, source).status == 0
+    files = {"chat_template.jinja": "{{ messages }}", "tokenizer_config.json": '{"eos_token": "."}'}
+    for name, text in files.items():
+        (source / name).write_text(text)
+    runs.write_run(run.folder, runs.read_run(trained.folder))  # a start that never took a step
+    (run.folder / "merges.txt").write_text("of another source")
+
+    run.train("--init-from", source, "--steps", 1)
+    assert command("export", run.folder, export).status == 0
+    assert {name: (export / name).read_text() for name in files} == files
+    assert not (export / "merges.txt").exists()
+
+    (run.folder / "chat_template.jinja").write_text("the user's own")
+    run.train("--init-from", source, "--steps", 2)
+    assert (run.folder / "chat_template.jinja").read_text() == "the user's own"
+
+
 def test_a_bfloat16_llama_without_a_tokenizer_starts_from_its_exact_weights(run, tmp_path):
     llama = {"norm": "rms", "position_encoding": "rope", "gated_mlp": True, "bias": False, "num_kv_heads": 1}
     shape = jaxattn.GPTConfig(

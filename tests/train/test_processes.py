@@ -108,6 +108,7 @@ def test_two_processes_are_killed_resume_and_match_the_unbroken_run(tmp_path_fac
         ("--data", "absent.txt", "No file matches"),
         ("--seed", "1", "seed: 0 and 1"),
         ("--out", "on/another/disk", "is not the folder that rank 0 writes into"),
+        ("--out", "lr[3e-4]", "Orbax misreads that path"),
     ],
 )
 def test_what_is_wrong_in_one_process_stops_both(run, flag, value, message):

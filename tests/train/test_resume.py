@@ -88,6 +88,17 @@ def test_a_run_moves_between_dtypes_and_goes_further(finished, unbroken):
     assert max(row["loss"] for row in rows[20:]) < rows[0]["loss"] - 2
 
 
+@pytest.mark.parametrize("name", ["lr[3e-4]", "a\\b *?"])
+def test_a_folder_whose_name_orbax_misreads_resumes(run, unbroken, tmp_path, name):
+    run.folder = tmp_path / name / "run"
+    with signal_at(2, signal.SIGTERM):
+        run.train("--out", run.folder, status=143)
+    assert "Resuming from step 3" in run.train("--out", run.folder).out
+    assert run.rows() == unbroken.rows()
+    assert run.checkpoints() == ["15", "20"]
+    assert {path.name for path in tmp_path.iterdir()} == {name, run.config.name, run.text.name}
+
+
 def test_a_damaged_checkpoint_and_half_a_row_fall_back_to_the_one_before(finished, unbroken):
     for path in (finished.folder / "checkpoints/20/weights").rglob("d/*"):
         path.write_bytes(path.read_bytes()[:50])
