@@ -101,6 +101,12 @@ def last_checkpoint(folder: Path) -> str:
     return f"The checkpoint of step {steps[-1]} is kept." if steps else "No checkpoint was written."
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether a device is full. JAX raises either type, by the path of the call."""
+    kinds = (jax.errors.JaxRuntimeError, ValueError)
+    return isinstance(error, kinds) and str(error).startswith("RESOURCE_EXHAUSTED")
+
+
 def _checkpointables(state: TrainState) -> dict[str, Any]:
     return {runs.WEIGHTS: state.weights, **stored_parts(state.opt_state)}
 
@@ -122,9 +128,12 @@ def _explaining_save(folder: Path, step: int) -> Iterator[None]:
 def _unreadable() -> Iterator[None]:
     try:
         yield
-    except jax.errors.JaxRuntimeError:
-        raise  # the device's fault, not the file's
     except Exception as error:  # Orbax passes on whatever its readers raise
+        cause: BaseException | None = error
+        while cause is not None:
+            if isinstance(cause, jax.errors.JaxRuntimeError | MemoryError) or is_out_of_memory(cause):
+                raise cause from None  # the machine's fault, not the file's
+            cause = cause.__cause__
         raise CheckpointError(_reason(error)) from error
 
 

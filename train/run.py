@@ -16,7 +16,7 @@ from jaxattn.errors import InputError
 from jaxattn.model.weights import named_weights
 
 from . import run_folder
-from .checkpoints import check_path, last_checkpoint, restore_state
+from .checkpoints import check_path, is_out_of_memory, last_checkpoint, restore_state
 from .config import TrainConfig, flat_settings
 from .divergence import DivergedError
 from .job import Job, prepare
@@ -33,7 +33,7 @@ _OWN = ("processes", "out", "data", "tokenizer", "init_from")
 def train(config: TrainConfig) -> None:
     assert config.out is not None
     folder = Path(os.path.expanduser(config.out))
-    with joined(config.processes), contextlib.ExitStack() as stack:
+    with _explaining_host_memory(), joined(config.processes), contextlib.ExitStack() as stack:
         require_same({key: x for key, x in flat_settings(config).items() if key.split(".")[0] not in _OWN})
         if config.save:
             check_path(folder)
@@ -123,11 +123,22 @@ def _train_from(job: Job, folder: Path, step: int, state: TrainState) -> TrainSt
 
 
 @contextlib.contextmanager
+def _explaining_host_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise InputError(
+            f"The host is out of memory. {error}\n"
+            "Lower --batch-size or --eval-tokens, or tokenise a large text into token files first."
+        ) from error
+
+
+@contextlib.contextmanager
 def _explaining_memory(job: Job) -> Iterator[None]:
     try:
         yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either, by the path of the call
-        if not str(error).startswith("RESOURCE_EXHAUSTED"):
+    except Exception as error:
+        if not is_out_of_memory(error):
             raise
         config = job.config
         raise InputError(

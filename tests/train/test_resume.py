@@ -118,6 +118,21 @@ def test_with_no_readable_checkpoint_nothing_is_touched(finished):
     assert "No checkpoint" in finished.refusal("--steps", 30)
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("error", [MemoryError(), ValueError("RESOURCE_EXHAUSTED: 9 GiB")], ids=repr)
+def test_a_lack_of_memory_does_not_condemn_a_checkpoint(finished, monkeypatch, error, wrapped):
+    load = ocp.load_checkpointables
+
+    def fail_once(*args):
+        monkeypatch.setattr(ocp, "load_checkpointables", load)
+        if wrapped:
+            raise RuntimeError("in a reader") from error
+        raise error
+
+    monkeypatch.setattr(ocp, "load_checkpointables", fail_once)
+    assert "out of memory" in finished.refusal("--steps", 21)
+
+
 def test_a_full_disk_keeps_the_earlier_checkpoints(finished, monkeypatch):
     def fail(*args):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
