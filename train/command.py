@@ -83,7 +83,7 @@ def _model_value(text: str) -> Any:
         return python[text]
     try:
         return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):
         try:
             return float(text)  # TOML refuses .5
         except ValueError:

@@ -187,6 +187,8 @@ def check_config(config: TrainConfig) -> None:
     for key in ("data", "out", "init_from", "tokenizer"):
         if settings[key] == "":
             raise InputError(f"{key} is empty. Give it a value, or leave it out.")
+        if "\0" in (settings[key] or ""):
+            raise InputError(f"{key} is {settings[key]!r}, and no path holds a NUL. Remove it.")
     if config.end_of_document is not None and not config.pack_documents:
         raise InputError("end_of_document does nothing alone. Add --pack-documents, or leave it out.")
     if config.batch_size % config.accumulation_steps:

@@ -47,7 +47,7 @@ def _data_size(config: TrainConfig, devices: int, processes: int) -> int:
     has = f"this run has {devices} device{'s' if devices > 1 else ''}"
     if data is None and context == 1 and processes == 1 and not config.fsdp:
         # No mesh was asked for, so any host will do.
-        return max(size for size in range(1, devices + 1) if config.part_size % size == 0)
+        return _largest_divisor(config.part_size, devices)
     if context > devices or (devices % context and (data is None or processes > 1)):
         raise InputError(
             f"context_parallel is {context}, and {has}, which is no multiple of that. "
@@ -90,13 +90,17 @@ def _check_batch(config: TrainConfig, data: int, devices: int) -> None:
     if config.part_size % data == 0:
         return
     parts = config.accumulation_steps
-    fewer = max(size for size in _divisors(config.part_size) if size < data)
+    fewer = _largest_divisor(config.part_size, data)
     idle = f", or --data-parallel {fewer}, which leaves {devices - fewer * config.context_parallel} idle"
     raise InputError(
         f"batch_size {config.batch_size}{f', in {parts} parts,' if parts > 1 else ''} does not split over "
         f"the {data} devices of the data axis. The nearest that would fit: --batch-size "
         f"{_multiples_around(config.batch_size, data * parts)}{idle if jax.process_count() == 1 else ''}."
     )
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(size for size in range(1, most + 1) if number % size == 0)
 
 
 def _divisors(number: int) -> list[int]:

@@ -89,6 +89,8 @@ def _connect(launch: Launch, gpu_indices: list[int]) -> None:
     assert launch.coordinator is not None
     host, _, port = launch.coordinator.rpartition(":")
     local = host in (LOOPBACK, "localhost")  # a run on one host opens no coordinator to the network
+    if launch.rank == 0:
+        _check_port(LOOPBACK if local else "", int(port))
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from the loop
     jax.distributed.initialize(
         f"{LOOPBACK}:{port}" if local else launch.coordinator,
@@ -99,3 +101,15 @@ def _connect(launch: Launch, gpu_indices: list[int]) -> None:
         coordinator_bind_address=f"{LOOPBACK}:{port}" if local else None,
         shutdown_timeout_seconds=_SECONDS_TO_LEAVE,
     )
+
+
+def _check_port(interface: str, port: int) -> None:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # the last start's connections may linger
+        try:
+            probe.bind((interface, port))
+        except OSError as error:
+            raise InputError(
+                f"Rank 0 cannot listen on port {port}: {error.strerror}. End the run that has it, or give "
+                "every process another port with --processes.coordinator HOST:PORT."
+            ) from error

@@ -70,9 +70,10 @@ def leave_marker(folder: Path) -> str:
 
 def appears(marker: Path) -> bool:
     deadline = time.monotonic() + _SECONDS_TO_APPEAR
-    while not marker.exists() and time.monotonic() < deadline:
+    # Unlike Path.exists, this does not raise for a folder that may not be entered.
+    while not os.path.exists(marker) and time.monotonic() < deadline:
         time.sleep(0.1)
-    return marker.exists()
+    return os.path.exists(marker)
 
 
 def describe(config: TrainConfig, model: GPTConfig, corpus: Corpus) -> runs.Run:

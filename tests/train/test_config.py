@@ -64,6 +64,8 @@ def test_toml_as_editors_save_it(tmp_path, encoding, newline):
         ("[optimizer]\nlearning_rate = nan", "optimizer.learning_rate is nan"),
         ("validation_fraction = 1", "below 1"),
         ('out = ""', "out is empty"),
+        (r'out = "a\u0000"', "no path holds a NUL"),
+        pytest.param("steps = " + "9" * 5000, "is not valid TOML", id="digits"),
         ("batch_size = 6\naccumulation_steps = 4", "6 does not split into 4"),
     ],
 )
@@ -80,6 +82,12 @@ def test_a_bad_file_is_refused_with_the_key(tmp_path, toml, message):
 def test_bad_arguments_are_refused(argv, message):
     with pytest.raises(InputError, match=message):
         parse_arguments(argv)
+
+
+@pytest.mark.parametrize("value", ["9" * 5000, "[" * 2000], ids=["digits", "brackets"])
+def test_a_model_flag_that_overwhelms_the_toml_reader_is_refused(value):
+    with pytest.raises(InputError, match="must be a whole number"):
+        GPTConfig.from_dict(parse_arguments(["--model.width", value]).model)
 
 
 def test_a_text_given_as_the_config_points_to_data(run):

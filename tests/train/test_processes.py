@@ -117,3 +117,12 @@ def test_what_is_wrong_in_one_process_stops_both(run, flag, value, message):
             assert message in text
             assert "Traceback" not in text
     assert not run.files()
+
+
+def test_a_port_that_is_taken_is_refused(run, monkeypatch):
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **__: pytest.fail("it went on"))
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        flags = f"--processes.count 2 --processes.rank 0 --processes.coordinator 127.0.0.1:{port}"
+        assert f"cannot listen on port {port}" in run.refusal(*flags.split())
