@@ -17,7 +17,9 @@ class DivergedError(InputError):
 
 class DivergenceWatch:
     def __init__(self, config: LossScaleConfig) -> None:
-        self._floor = math.inf if config.backoff_factor == 1 else config.min_scale
+        static = config.backoff_factor == 1
+        self._floor = math.inf if static else config.min_scale
+        self._floor_flag = "--loss-scale.backoff-factor" if static else "--loss-scale.min-scale"
         self._stuck_steps = 0
         self.healthy = True
         """False while the weights are in doubt, so that they push out no good checkpoint."""
@@ -51,6 +53,6 @@ class DivergenceWatch:
         if out_of_patience:
             raise DivergedError(
                 f"The gradients overflow float16 at step {step}, although the loss is finite and the loss "
-                f"scale is at its floor of {scale:g}. Lower --loss-scale.min-scale, or use --dtype bfloat16 "
+                f"scale is at its floor of {scale:g}. Lower {self._floor_flag}, or use --dtype bfloat16 "
                 "or float32."
             )

@@ -139,6 +139,14 @@ def test_a_forward_pass_that_overflows_float16_is_told_from_its_gradients(run):
     assert run.checkpoints() == []
 
 
+def test_a_static_scale_that_overflows_stops_the_run_and_names_a_cure_that_works(run):
+    flags = ["--dtype", "float16", "--loss-scale.init-scale", 2**24]
+    error = run.train(*flags, "--loss-scale.backoff-factor", 1, status=2).err
+    assert re.search("gradients overflow .* Lower --loss-scale.backoff-factor.* step 5 is kept", error)
+    assert "Resuming from step 5" in run.train(*flags, "--loss-scale.backoff-factor", 0.1).out
+    assert run.rows()[-1]["grad_norm"] is not None
+
+
 @pytest.mark.parametrize(
     ("config", "floor"), [(LossScaleConfig(), 1.0), (LossScaleConfig(backoff_factor=1), 8.0)]
 )
