@@ -151,7 +151,12 @@ def prepare(config: TrainConfig) -> Job:
             end_id=end_id,
         ),
         learner=Learner(
-            model=abstract_model(shape, dtype=dtype, implementation=config.implementation),
+            model=abstract_model(
+                shape,
+                dtype=dtype,
+                implementation=config.implementation,
+                float32_parts=source.float32_parts if source and dtype == jnp.float16 else (),
+            ),
             optimizer=optimizer,
             schedule=make_schedule(config),
             accumulation_steps=config.accumulation_steps,

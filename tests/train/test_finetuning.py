@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import optax
@@ -86,3 +87,11 @@ def test_fine_tuning_has_a_gentler_preset():
     tuning, scratch = parse_arguments(["--init-from", "some/model"]), parse_arguments([])
     assert tuning.out == "runs/finetune"
     assert tuning.optimizer.learning_rate < scratch.optimizer.learning_rate / 10
+
+
+def test_parts_that_convert_kept_in_float32_stay_so_in_float16_training(run, tmp_path):
+    original = Path(__file__).parents[1] / "checkpoints/cases/llama_outside_fp16_range/model"
+    converted = tmp_path / "converted"
+    assert command("convert", original, converted, "--dtype", "float16", "--keep-float32").status == 0
+    run.train("--init-from", converted, "--tokenizer", "characters", "--dtype", "float16", "--steps", 1)
+    assert run.rows()[0]["loss"] is not None  # a weight of 2**25 would overflow float16
