@@ -140,6 +140,8 @@ def _on_one_device_only(stock):
     def guarded(memory):
         if memory.num_devices == 1 or not hasattr(memory, "pipelineable_async_tasks"):  # still being built
             stock(memory)
+            if memory.num_devices > 1:  # jax 0.12 would take the next program's barriers for reused ones
+                memory.reallocation_checker = mock.Mock()
 
     return guarded
 
