@@ -154,10 +154,7 @@ def _forward(family: str, options: Options, inputs: Inputs, sinks: jax.Array | N
     out, lse = _on_shards(family, run, (INPUTS, MASKS), RESULT, inputs, masks)
     if sinks is None:
         return out, lse
-    out, lse = softmax.add_sinks(out, lse, sinks)
-    if masks.query_lengths is not None:  # a query that is not there has no sink either
-        present = jnp.arange(lse.shape[2], dtype=jnp.int32) < masks.query_lengths[:, None, None]
-        lse = jnp.where(present, lse, -jnp.inf)
+    out, lse = softmax.add_sinks(out, lse, sinks, masks.query_lengths)
     return out.astype(dtype), lse
 
 
@@ -184,8 +181,7 @@ def _backward(
     )
     if sinks is None:
         return gradients, None, None
-    lse, delta = softmax.backward_rows(*result, *cotangents)
-    return gradients, -(jnp.exp(sinks[:, None] - lse) * delta).sum((0, 2)), None
+    return gradients, softmax.sinks_gradient(sinks, *result, *cotangents), None
 
 
 def _on_shards(family: str, run: Callable[..., Any], layouts: Any, result: Any, *operands: Any) -> Any:

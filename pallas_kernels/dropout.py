@@ -34,9 +34,14 @@ def seeds(
     head = _unsigned(first_head) + jnp.arange(heads, dtype=jnp.uint32)[None, :, None]
     of_row = _mix(_mix(row + salts[0]) ^ salts[1])
     of_head = _mix(of_row ^ _mix(head + salts[2]))
-    query, key = (_unsigned(first).reshape(-1, 1) for first in (first_query, first_key))
-    parts = of_head[..., 0] + query, of_head[..., 1], of_row[..., 2] + key, of_row[..., 3]
-    return jnp.stack(jnp.broadcast_arrays(*parts), axis=-1)
+    parts = of_head[..., 0], of_head[..., 1], of_row[..., 2], of_row[..., 3]
+    return shifted(jnp.stack(jnp.broadcast_arrays(*parts), axis=-1), first_query, first_key)
+
+
+def shifted(seeds: jax.Array, first_query: Index, first_key: Index) -> jax.Array:
+    """The seeds of the part of a call that starts at this query and this key."""
+    shifts = (_unsigned(first).reshape(-1, 1) for first in (first_query, 0, first_key, 0))
+    return seeds + jnp.stack(jnp.broadcast_arrays(*shifts), axis=-1)
 
 
 def words(seeds: jax.Array, queries: int, keys: int) -> tuple[jax.Array, jax.Array]:

@@ -17,10 +17,24 @@ def backward_rows(
     return jnp.where(empty, jnp.inf, lse), jnp.where(empty, 0.0, delta)
 
 
-def add_sinks(out: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:
+def add_sinks(
+    out: jax.Array, lse: jax.Array, sinks: jax.Array, query_lengths: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
     """Adds a key of value 0 to each softmax. `sinks` holds its float32 logit for each head."""
     total = jnp.logaddexp(lse, sinks[:, None])
-    return out * share(lse, total).transpose(0, 2, 1)[..., None], total
+    out = out * share(lse, total).transpose(0, 2, 1)[..., None]
+    if query_lengths is not None:  # a query that is not there has no sink either
+        present = jnp.arange(lse.shape[2], dtype=jnp.int32) < query_lengths[:, None, None]
+        total = jnp.where(present, total, -jnp.inf)
+    return out, total
+
+
+def sinks_gradient(
+    sinks: jax.Array, out: jax.Array, lse: jax.Array, d_out: jax.Array, d_lse: jax.Array
+) -> jax.Array:
+    """`out` and `lse` are those that `add_sinks` gave."""
+    lse, delta = backward_rows(out, lse, d_out, d_lse)
+    return -(jnp.exp(sinks[:, None] - lse) * delta).sum((0, 2))
 
 
 def share(part: jax.Array, total: jax.Array) -> jax.Array:

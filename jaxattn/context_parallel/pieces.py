@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxattn.context_parallel.layouts import Shard, Span
-from pallas_kernels import masking
+from pallas_kernels import dropout, masking
 from pallas_kernels.contract import Masks, Options
 from pallas_kernels.masking import MAX_POSITION, Index
 
@@ -123,15 +123,15 @@ class Meeting:
         masks = self.masks
         offset = jnp.zeros((), jnp.int32) if masks.query_offset is None else masks.query_offset
         offset = jnp.clip(offset, -MAX_POSITION, MAX_POSITION) + (rows.position - columns.position)
-        # The first and third word of a seed are the indices of the first query and the first key.
-        shift = jnp.stack([jnp.asarray(x, jnp.int32) for x in (rows.position, 0, columns.position, 0)])
         local = Masks(
             query_offset=offset,
             query_lengths=jax.tree.map(rows.count_below, masks.query_lengths),
             key_lengths=jax.tree.map(columns.count_below, masks.key_lengths),
             query_segments=jax.tree.map(rows.read, masks.query_segments),
             key_segments=jax.tree.map(columns.read, masks.key_segments),
-            dropout_seeds=jax.tree.map(lambda seeds: seeds + shift.astype(jnp.uint32), masks.dropout_seeds),
+            dropout_seeds=jax.tree.map(
+                lambda seeds: dropout.shifted(seeds, rows.position, columns.position), masks.dropout_seeds
+            ),
         )
         return Piece(rows, columns, local, self.options)
 

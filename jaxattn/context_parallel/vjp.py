@@ -5,7 +5,6 @@ import functools
 from typing import Protocol
 
 import jax
-import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
@@ -54,10 +53,8 @@ class Unsplit:
 def _forward(strategy: Strategy, inputs: Inputs, sinks: jax.Array | None, masks: Masks) -> Result:
     out, lse = strategy.forward(inputs, vary_like(masks, inputs))
     if sinks is not None:
-        out, lse = softmax.add_sinks(out, lse, sinks)
-        if masks.query_lengths is not None:  # a query that is not there has no sink either
-            present = strategy.queries(inputs).whole().count_below(masks.query_lengths)
-            lse = jnp.where(jnp.arange(lse.shape[2], dtype=jnp.int32) < present[:, None, None], lse, -jnp.inf)
+        local_lengths = jax.tree.map(strategy.queries(inputs).whole().count_below, masks.query_lengths)
+        out, lse = softmax.add_sinks(out, lse, sinks, local_lengths)
     return out.astype(inputs.query.dtype), lse
 
 
@@ -75,8 +72,7 @@ def _backward(strategy: Strategy, saved: Saved, cotangents: Result) -> tuple[Inp
     gradients = jax.tree.map(lambda x: x.astype(inputs.query.dtype), gradients)
     if sinks is None:
         return gradients, None, None
-    lse, delta = softmax.backward_rows(*result, *cotangents)
-    d_sinks = -(jnp.exp(sinks[:, None] - lse) * delta).sum((0, 2))
+    d_sinks = softmax.sinks_gradient(sinks, *result, *cotangents)
     shared_over = jax.typeof(d_sinks).manual_axis_type.varying - jax.typeof(sinks).manual_axis_type.varying
     return gradients, jax.lax.psum(d_sinks, tuple(sorted(shared_over, key=str))), None
 
