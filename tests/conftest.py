@@ -7,13 +7,11 @@ from unittest import mock
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # test workers share one GPU
 # Tuning each test's products on a GPU would take far longer than running them.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
+# On the CPU the same holds for the MLIR emitters and LLVM's optimiser. XLA's own passes still run.
+os.environ["XLA_FLAGS"] += " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
 if not os.path.exists("/dev/nvidiactl"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
-    # On the CPU the same holds for LLVM's optimiser and the MLIR emitters. XLA's own passes still run.
-    os.environ["XLA_FLAGS"] += (
-        " --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-        " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
-    )
+    os.environ["XLA_FLAGS"] += " --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
     # The interpreter's threads take turns, which is a quarter faster if they do not move between cores.
     if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
         cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
