@@ -5,13 +5,14 @@ natural log. Every traced operand leads with the batch axis, so a call can be cu
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import jax
 from jax.typing import DTypeLike
 
-# From each compute capability up to the next. JAX does not tell it, and a planned card is not there to ask.
+# From each compute capability up to the next. A device tells its own, but a planned card is not there to ask.
 _SHARED_MEMORY_KIB = {(0, 0): 48, (7, 0): 64, (8, 0): 163, (8, 6): 99, (9, 0): 227, (11, 0): 99}
 
 
@@ -84,6 +85,11 @@ def workspace_shape(inputs: Inputs) -> tuple[int, int, int, int]:
     """[batch, heads, keys, queries] of a workspace that holds all of dS, in the inputs' dtype."""
     (batch, queries, heads, _), keys = inputs.query.shape, inputs.key.shape[1]
     return batch, heads, keys + -keys % 64, queries + -queries % 64
+
+
+def workspace_strategy(inputs: Inputs) -> Strategy:
+    size = math.prod(workspace_shape(inputs)) * inputs.query.dtype.itemsize
+    return Strategy("workspace", deterministic=True, workspace_bytes=size)
 
 
 class Family(Protocol):

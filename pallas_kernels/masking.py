@@ -78,6 +78,16 @@ def band(masks: Masks, options: Options, queries: int, keys: int) -> Band:
     )
 
 
+def decoding_band(lengths: jax.Array, options: Options, queries: int, slots: int) -> Band:
+    """The band of each row's last `queries` tokens in a cache. `lengths` lie in [0, slots]."""
+    return band(Masks(lengths - queries, key_lengths=lengths), options, queries, slots)
+
+
+def decoding_reach(options: Options, queries: int, slots: int) -> int:
+    """The most slots that those tokens see between them, but at least 1."""
+    return slots if options.left is None else clip(options.left + queries, 1, slots)
+
+
 def zero_past(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
     """Zeroes [batch, length, heads, dim] past `lengths`: a weight of 0 would not stop a NaN there."""
     if lengths is None:

@@ -1,7 +1,7 @@
 """Brings a call's operands into the form that the Mosaic kernels read."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import dropout, masking
 from pallas_kernels.contract import Masks, Options
 from pallas_kernels.fragments import ROWS, load_per_row
-from pallas_kernels.masking import Index
+from pallas_kernels.masking import Band, Index
 from pallas_kernels.mosaic import Ref
 
 type PerPosition = dict[str, jax.Array]  # 32-bit [batch, heads or 1, length]
@@ -53,14 +53,31 @@ def labels(masks: Masks, queries: int, keys: int) -> tuple[PerPosition, PerPosit
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Packed:
+class Bands:
+    """Each batch row's band, as a kernel operand."""
+
+    traced: dict[str, Any]  # int32 [batch]
+    fixed: tuple[tuple[str, int], ...] = static()
+
+    @classmethod
+    def of(cls, band: Band) -> Self:
+        traced = {name: field for name, field in band._asdict().items() if not isinstance(field, int)}
+        return cls(traced, tuple(item for item in band._asdict().items() if item[0] not in traced))
+
+    def at(self, batch: Index) -> Band:
+        return Band(**dict(self.fixed), **{name: ref[batch] for name, ref in self.traced.items()})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stacked:
     """A few numbers for each position in one array, so that one copy brings them all."""
 
     bits: Any  # uint32 [batch, heads or 1, names, length], an array or a ref; None if there are no names
     names: tuple[str, ...] = static()
 
     @classmethod
-    def of(cls, numbers: PerPosition, block: int) -> "Packed":
+    def of(cls, numbers: PerPosition, block: int) -> "Stacked":
         # An lse of +inf gives the queries past the end a weight of 0 without a mask.
         padded = [pad(x, 2, block, jnp.inf if name == "lse" else 0) for name, x in numbers.items()]
         rows = [lax.bitcast_convert_type(x, jnp.uint32) for x in padded]

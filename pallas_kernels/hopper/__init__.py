@@ -1,13 +1,12 @@
 """Attention for compute capability 9.x in Pallas Mosaic GPU: wgmma, TMA and warp specialisation."""
 
 import importlib
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.contract import Hardware, Inputs, Masks, Options, Strategy, workspace_shape
+from pallas_kernels.contract import Hardware, Inputs, Masks, Options, Strategy, workspace_strategy
 from pallas_kernels.hopper.tiles import MAX_HEAD_DIM, has_room_for_delta, padded_dim, splits_keys
 
 # Keys a query, over the head dim, up to which zeroing and casting dQ cost more than two further products.
@@ -36,7 +35,7 @@ def refusal(inputs: Inputs, masks: Masks, options: Options) -> str | None:
 
 def strategies(inputs: Inputs, masks: Masks, options: Options) -> list[Strategy]:
     atomic, recompute = Strategy("atomic", deterministic=False), Strategy("recompute", deterministic=True)
-    workspace = Strategy("workspace", True, math.prod(workspace_shape(inputs)) * inputs.query.dtype.itemsize)
+    workspace = workspace_strategy(inputs)
     dim = padded_dim(inputs.query.shape[3])
     if splits_keys(dim):  # which doubles the additions to dQ
         return [workspace, recompute, atomic]

@@ -57,7 +57,7 @@ class Call(NamedTuple):
         has_room = has_room_for_delta(inputs) and out.dtype == inputs.query.dtype
         if is_deferred := options.backward == "recompute" and has_room:  # so sum over no columns here
             lse, delta = softmax.backward_rows(out[..., :0], lse, d_out[..., :0], d_lse)
-        else:  # without the barrier XLA fuses delta into its packing, at a fifth of the speed
+        else:  # without the barrier XLA fuses delta into `Stacked.of`, at a fifth of the speed
             lse, delta = lax.optimization_barrier(softmax.backward_rows(out, lse, d_out, d_lse))
         if not forms_logits(options, inputs.bias):
             lse *= LOG2E

@@ -29,12 +29,12 @@ from pallas_kernels.hopper.backward_call import Arrays, Call
 from pallas_kernels.hopper.pairs import Pairs
 from pallas_kernels.hopper.pipeline import Ring
 from pallas_kernels.hopper.query_sweep import d_scores
-from pallas_kernels.hopper.schedule import Bands, Visit
+from pallas_kernels.hopper.schedule import Visit
 from pallas_kernels.hopper.tiles import BiasTiles, bias_tiles
 from pallas_kernels.hopper.wgmma import rows_of
 from pallas_kernels.masking import Index
 from pallas_kernels.mosaic import Ref
-from pallas_kernels.operands import at_head, pad
+from pallas_kernels.operands import Bands, at_head, pad
 
 COMPUTERS = 2
 TILE_ROWS = COMPUTERS * ROWS

@@ -56,7 +56,7 @@ class Stream(NamedTuple):
         return [tiles.at[stage, panel] for panel in range(tiles.shape[1])]
 
 
-class Pairs(NamedTuple):
+class Neighbours(NamedTuple):
     """Elements of a flat array. A thread holds aligned pairs of neighbours, both wanted or neither."""
 
     element: jax.Array
@@ -64,7 +64,7 @@ class Pairs(NamedTuple):
     layout: Any  # of both
 
 
-def read(ref: Ref, pairs: Pairs, offsets: Sequence[int] = (0,)) -> list[jax.Array]:
+def read(ref: Ref, pairs: Neighbours, offsets: Sequence[int] = (0,)) -> list[jax.Array]:
     """`ref[element + offset]` for each offset, and 0 where it is not wanted. `ref` must be writable."""
     words = ref.dtype.itemsize // 2
     clear = "".join(f"mov.b32 ${word}, 0; " for word in range(words))
@@ -86,7 +86,7 @@ def read(ref: Ref, pairs: Pairs, offsets: Sequence[int] = (0,)) -> list[jax.Arra
     return inlined(ref, pairs.element, pairs.wanted)
 
 
-def write(ref: Ref, pairs: Pairs, values: Sequence[jax.Array], offsets: Sequence[int] = (0,)) -> None:
+def write(ref: Ref, pairs: Neighbours, values: Sequence[jax.Array], offsets: Sequence[int] = (0,)) -> None:
     """`ref[element + offset] = value` for each value and its offset, where it is wanted."""
     words = ref.dtype.itemsize // 2
 

@@ -50,7 +50,7 @@ def merge(out: jax.Array, pieces: Pieces, lengths: jax.Array, shares: Shares, di
         @pl.when((blocks > 0) & (before > 0) & (before <= share))
         def _() -> None:
             joined = _join(pieces, team - 1 + place.row, count, element, size, dim, shares.teams)
-            memory.write(out, memory.Pairs(place.row * size + element, element < size, LAYOUT), [joined])
+            memory.write(out, memory.Neighbours(place.row * size + element, element < size, LAYOUT), [joined])
 
     result, writable = jax.tree.map(jax.new_ref, (out, pieces))
     plgpu.kernel(
@@ -77,8 +77,8 @@ def _join(
         outs, lses = [], []
         for number in range(in_flight):
             wanted = jnp.where(element < size, count - done, 0) > number
-            [lse] = memory.read(pieces.lse, memory.Pairs(lse_index, wanted, LAYOUT), [number * lse_size])
-            outs += memory.read(pieces.out, memory.Pairs(out_index, wanted, LAYOUT), [number * size])
+            [lse] = memory.read(pieces.lse, memory.Neighbours(lse_index, wanted, LAYOUT), [number * lse_size])
+            outs += memory.read(pieces.out, memory.Neighbours(out_index, wanted, LAYOUT), [number * size])
             lses.append(jnp.where(wanted, lse, -np.float32(np.inf)))
         values, before, total = state
         top = functools.reduce(jnp.maximum, lses, before)

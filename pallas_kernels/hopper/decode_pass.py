@@ -204,10 +204,10 @@ class _Program:
         offsets = range(0, self.dim, STRIP)
         out = [strip * factor for panel in panels for strip in strips(panel)][: len(offsets)]
 
-        def pairs(row: Index, width: int) -> memory.Pairs:
+        def pairs(row: Index, width: int) -> memory.Neighbours:
             """The tile's first strip, in an array of [rows, tokens, heads, width]."""
             element = ((row * self.tokens + self.token) * self.heads + self.head) * width + self.column
-            return memory.Pairs(element, self.present & (self.column < width), TILE)
+            return memory.Neighbours(element, self.present & (self.column < width), TILE)
 
         def store_piece() -> None:
             memory.write(self.pieces.out, pairs(self.team + row, self.dim), out, offsets)

@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.contract import Options
-from pallas_kernels.masking import Index, divide
+from pallas_kernels.masking import Index, decoding_reach, divide
 from pallas_kernels.mosaic import Ref
 
 UNROLL = 16  # lengths in flight
@@ -44,7 +44,7 @@ class Shares:
     @classmethod
     def of(cls, query: jax.Array, slots: int, options: Options, block: int, team_size: int) -> "Shares":
         batch, queries = query.shape[:2]
-        reach = slots if options.left is None else min(max(options.left + queries, 1), slots)
+        reach = decoding_reach(options, queries, slots)
         teams = min(options.hardware.multiprocessors // team_size, batch * -(-reach // block))
         return cls(batch, slots, reach, block, max(teams, 1))
 

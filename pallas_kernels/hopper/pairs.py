@@ -21,7 +21,7 @@ from pallas_kernels.hopper import memory
 from pallas_kernels.hopper.wgmma import rows_of
 from pallas_kernels.masking import Band, Index
 from pallas_kernels.mosaic import Ref, swizzled
-from pallas_kernels.operands import Packed, PerPosition, at_head, forms_logits, pad, static
+from pallas_kernels.operands import PerPosition, Stacked, at_head, forms_logits, pad, static
 
 
 @jax.tree_util.register_dataclass
@@ -29,8 +29,8 @@ from pallas_kernels.operands import Packed, PerPosition, at_head, forms_logits, 
 class Pairs:
     """A kernel operand. A broadcast axis of the bias or the mask is one tile long, and never advances."""
 
-    per_row: Packed
-    per_column: Packed
+    per_row: Stacked
+    per_column: Stacked
     bias: Any  # [batch or 1, heads or 1, rows, columns], or None
     mask: Any  # uint32 [batch or 1, heads or 1, columns / 32, rows], or None
     options: Options = static()  # noqa: RUF009
@@ -59,7 +59,13 @@ class Pairs:
         if mask is not None:
             mask = pad(pad(mask_words(mask, tile), 2, tile[1] // WORD), 3, tile[0])
         return cls(
-            Packed.of(per_row, tile[0]), Packed.of(per_column, tile[1]), bias, mask, options, tile, transposed
+            Stacked.of(per_row, tile[0]),
+            Stacked.of(per_column, tile[1]),
+            bias,
+            mask,
+            options,
+            tile,
+            transposed,
         )
 
     @property

@@ -26,7 +26,7 @@ from pallas_kernels.hopper.tiles import padded_dim
 from pallas_kernels.masking import Band, Index, divide
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.mosaic_internals import dtype_to_ir_type, inline_ptx, memref_ptr
-from pallas_kernels.operands import at_head, static
+from pallas_kernels.operands import Bands, at_head, static
 
 TILE_OVERHEAD = 1.0  # a tile's start and end, in steps of its inner loop
 # A row of `Schedule.visits` is the tile's index, its count of blocks, and an entry for each block.
@@ -73,23 +73,6 @@ class Tile(NamedTuple):
             return Visit.of_kind(block, (visits[HEADER + index] >> 2 * part) & 3)
 
         return visit
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Bands:
-    """Each batch row's band, as a kernel operand."""
-
-    traced: dict[str, Any]  # int32 [batch]
-    fixed: tuple[tuple[str, int], ...] = static()
-
-    @classmethod
-    def of(cls, band: Band) -> Self:
-        traced = {name: field for name, field in band._asdict().items() if isinstance(field, jax.Array)}
-        return cls(traced, tuple(item for item in band._asdict().items() if item[0] not in traced))
-
-    def at(self, batch: Index) -> Band:
-        return Band(**dict(self.fixed), **{name: ref[batch] for name, ref in self.traced.items()})
 
 
 @jax.tree_util.register_dataclass

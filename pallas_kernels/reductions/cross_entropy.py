@@ -163,7 +163,7 @@ def _filled(strips: Strips, value: float) -> jax.Array:
 
 
 def _row_maximum(strips: Strips, x: jax.Array) -> jax.Array:
-    """By its bits, half by half: 16-bit integers have the only maximum that Mosaic lowers for a T4."""
+    """By its bits, half by half: across a whole warp, Mosaic needs sm80 for a maximum of 32 bits."""
 
     def ordered(bits: jax.Array) -> jax.Array:
         return jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits)

@@ -7,7 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.contract import Hardware, Inputs, Masks, Options, Strategy, workspace_shape
+from pallas_kernels.contract import (
+    Hardware,
+    Inputs,
+    Masks,
+    Options,
+    Strategy,
+    workspace_shape,
+    workspace_strategy,
+)
 from pallas_kernels.triton import toolchain
 
 MAX_HEAD_DIM = 256
@@ -39,10 +47,9 @@ def refusal(inputs: Inputs, masks: Masks, options: Options) -> str | None:
 
 
 def strategies(inputs: Inputs, masks: Masks, options: Options) -> list[Strategy]:
-    shape = workspace_shape(inputs)
     offered = [Strategy("recompute", deterministic=True), Strategy("atomic", deterministic=False)]
-    if math.prod(shape[2:]) < MAX_OFFSET:
-        offered.append(Strategy("workspace", True, math.prod(shape) * inputs.query.dtype.itemsize))
+    if math.prod(workspace_shape(inputs)[2:]) < MAX_OFFSET:
+        offered.append(workspace_strategy(inputs))
     return offered
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import masking, softmax
-from pallas_kernels.contract import Masks, Options
+from pallas_kernels.contract import Options
 
 PROGRAMS_A_MULTIPROCESSOR = 4  # enough loads in flight to fill the memory bus, and to even out ragged rows
 LEAST_KEYS = 256  # of a split: fewer would cost more to start and to merge than to read
@@ -12,14 +12,13 @@ LEAST_KEYS = 256  # of a split: fewer would cost more to start and to merge than
 
 def band(lengths: jax.Array, queries: int, slots: int, options: Options) -> masking.Band:
     """Of each row's last `queries` tokens. Every field is int32 [batch]."""
-    lengths = jnp.clip(lengths, 0, slots)
-    fields = masking.band(Masks(lengths - queries, key_lengths=lengths), options, queries, slots)
+    fields = masking.decoding_band(jnp.clip(lengths, 0, slots), options, queries, slots)
     return masking.Band(*(jnp.broadcast_to(jnp.asarray(x, jnp.int32), lengths.shape) for x in fields))
 
 
 def split_count(programs: int, queries: int, slots: int, options: Options) -> int:
     """`programs` is how many there would be with no split."""
-    reach = slots if options.left is None else min(options.left + queries, slots)
+    reach = masking.decoding_reach(options, queries, slots)
     wanted = PROGRAMS_A_MULTIPROCESSOR * options.hardware.multiprocessors // programs
     return max(min(wanted, reach // LEAST_KEYS), 1)
 

@@ -40,7 +40,7 @@ def backward(
     out_dtype: DTypeLike,
 ) -> Inputs:
     (batch, _, heads, _), kv_heads = inputs.query.shape, inputs.key.shape[2]
-    # Fused into the packing of these numbers, delta's sum would run several times slower.
+    # Fused into `Stacked.of`, delta's sum would run several times slower.
     lse, delta = lax.optimization_barrier(softmax.backward_rows(out, lse, d_out, d_lse))
     per_query = {"lse": lse if forms_logits(options, inputs.bias) else lse * LOG2E, "delta": delta}
     arrays = *inputs[:3], d_out.astype(inputs.query.dtype)

@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import masking
-from pallas_kernels.contract import Masks, Options
+from pallas_kernels.contract import Options
 from pallas_kernels.fragments import ROWS, STRIP, TILE
 from pallas_kernels.masking import Band, Index, divide
 from pallas_kernels.mosaic import Ref
@@ -36,14 +36,14 @@ def decode(
     (batch, queries, heads, dim), (_, slots, kv_heads, _) = query.shape, key_cache.shape
     group = heads // kv_heads
     rows, row_tiles = queries * group, -(-queries * group // WARP_ROWS)
-    reach = slots if options.left is None else masking.clip(options.left + queries, 1, slots)
+    reach = masking.decoding_reach(options, queries, slots)
     splits = _splits(batch * kv_heads * row_tiles, reach, options.hardware.multiprocessors)
     grid = batch, splits, kv_heads, row_tiles  # neighbours read the same slots
 
     def kernel(query: Ref, key: Ref, value: Ref, lengths: Ref, parts: Ref, buffers: Ref) -> None:
         row, split, head, tile = pipeline.coordinates(*grid)
         length = jnp.minimum(jnp.maximum(lengths[row], 0), slots)
-        band = masking.band(Masks(length - queries, key_lengths=length), options, queries, slots)
+        band = masking.decoding_band(length, options, queries, slots)
         first_row, (start, stop) = tile * WARP_ROWS, _share(band, split, splits)
         tokens = copies.read(query.at[row, head], first_row, rows, ROWS, by_warp=True)
         keys, values = (buffer.at[:, :dim] for buffer in buffers)

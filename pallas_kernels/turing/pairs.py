@@ -17,7 +17,7 @@ from pallas_kernels.contract import Inputs, Masks, Options
 from pallas_kernels.fragments import LOG2E, TILE, along_rows, load_per_column
 from pallas_kernels.masking import Band, Index
 from pallas_kernels.mosaic import Ref
-from pallas_kernels.operands import Packed, PerPosition, at_head, pad, static
+from pallas_kernels.operands import PerPosition, Stacked, at_head, pad, static
 
 
 @jax.tree_util.register_dataclass
@@ -25,8 +25,8 @@ from pallas_kernels.operands import Packed, PerPosition, at_head, pad, static
 class Pairs:
     """Padded to whole tiles. A broadcast axis of the bias or mask is one tile long, and never advances."""
 
-    per_row: Packed
-    per_column: Packed
+    per_row: Stacked
+    per_column: Stacked
     bias: Any  # [batch or 1, heads or 1, rows, columns], or None
     mask: Any  # uint32 [batch or 1, heads or 1, columns / 32, rows], or None
     options: Options = static()  # noqa: RUF009
@@ -53,7 +53,7 @@ class Pairs:
         if mask is not None:
             mask = pad(pad(mask_words(mask, (rows, BLOCK)), 2, BLOCK // WORD), 3, rows)
         return cls(
-            Packed.of(per_row, rows), Packed.of(per_column, BLOCK), bias, mask, options, rows, transposed
+            Stacked.of(per_row, rows), Stacked.of(per_column, BLOCK), bias, mask, options, rows, transposed
         )
 
     @property

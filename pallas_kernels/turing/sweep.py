@@ -18,7 +18,7 @@ from pallas_kernels import block_map, masking
 from pallas_kernels.contract import Inputs, Masks, Options
 from pallas_kernels.masking import Band, Index
 from pallas_kernels.mosaic import Ref
-from pallas_kernels.operands import PerPosition, at_head, static
+from pallas_kernels.operands import Bands, PerPosition, at_head, static
 from pallas_kernels.turing import copies, pipeline
 from pallas_kernels.turing.pairs import Block, Pairs
 from pallas_kernels.turing.pipeline import Stream, Visit
@@ -38,9 +38,8 @@ class Sweep:
     """A kernel operand."""
 
     pairs: Pairs
-    traced_band: dict[str, Any]  # int32 [batch]
+    bands: Bands
     route: Any  # see `_route`; None if the band is all that there is
-    fixed_band: tuple[tuple[str, int], ...] = static()
     tiles: Tiles = static()  # noqa: RUF009
     row_tiles: int = static()
     name: str = static()
@@ -61,12 +60,10 @@ class Sweep:
         band, blocks = masking.band(masks, options, *lengths), block_map.block_map(masks, options, *lengths)
         if transposed:
             band, blocks = band.transposed(), blocks and blocks.transposed()
-        fields = band._asdict().items()
         return cls(
             Pairs.of(inputs, masks, options, tiles.program_rows, per_query or {}, transposed),
-            {name: x for name, x in fields if not isinstance(x, int)},
+            Bands.of(band),
             None if blocks is None else _route(blocks, tiles),
-            tuple((name, x) for name, x in fields if isinstance(x, int)),
             tiles,
             -(-lengths[transposed] // tiles.program_rows),
             kernel,
@@ -118,13 +115,9 @@ class Program:
         self.tile = tile if sweep.pairs.transposed else sweep.row_tiles - 1 - tile
         self.first_row = self.tile * self.tiles.program_rows + self.warpgroup * self.tiles.rows
 
-    def band(self, batch: Index) -> Band:
-        traced = {name: ref[batch] for name, ref in self.sweep.traced_band.items()}
-        return Band(**dict(self.sweep.fixed_band), **traced)
-
     def keep(self, batch: Index, head: Index, *arrays: Ref) -> list[Operand]:
         """This warpgroup's rows of each array. The last ones are parked, and ready once `fold` has begun."""
-        rows, limit = self.tiles.rows, self.band(batch).rows
+        rows, limit = self.tiles.rows, self.sweep.bands.at(batch).rows
         sources, held = [array.at[batch, :, head] for array in arrays], len(arrays) - self.tiles.parked
         places = [buffer.at[self.warpgroup, :, : self.dim] for buffer in self.shared.parked]
         for source, place in zip(sources[held:], places, strict=True):
@@ -140,7 +133,7 @@ class Program:
         state: State,
     ) -> State:
         """Runs `step` on each visible block of a query head, with its rows of both `streamed` matrices."""
-        tiles, shared, pairs, band = self.tiles, self.shared, self.sweep.pairs, self.band(batch)
+        tiles, shared, pairs, band = self.tiles, self.shared, self.sweep.pairs, self.sweep.bands.at(batch)
         first, end, visit = self._visits(batch, head, band)
         part = tiles.block // tiles.warpgroups  # each warpgroup copies its part of every block
         mine = pl.ds(self.warpgroup * part, part)

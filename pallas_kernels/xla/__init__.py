@@ -1,8 +1,6 @@
 """Blockwise attention in `jax.numpy`: any device and any call, in memory linear in the length."""
 
-import math
-
-from pallas_kernels.contract import Inputs, Masks, Options, Strategy, workspace_shape
+from pallas_kernels.contract import Inputs, Masks, Options, Strategy, workspace_strategy
 from pallas_kernels.xla.backward_pass import backward
 from pallas_kernels.xla.forward_pass import forward
 
@@ -15,9 +13,8 @@ def refusal(inputs: Inputs, masks: Masks, options: Options) -> str | None:
 
 def strategies(inputs: Inputs, masks: Masks, options: Options) -> list[Strategy]:
     """The tiles run in turn, so even the single pass adds in a fixed order."""
-    workspace_bytes = math.prod(workspace_shape(inputs)) * inputs.query.dtype.itemsize
     return [
         Strategy("atomic", deterministic=True),
-        Strategy("workspace", deterministic=True, workspace_bytes=workspace_bytes),
+        workspace_strategy(inputs),
         Strategy("recompute", deterministic=True),
     ]

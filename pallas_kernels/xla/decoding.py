@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from pallas_kernels import masking
-from pallas_kernels.contract import Masks, Options
+from pallas_kernels.contract import Options
 from pallas_kernels.varying import vary_like
 from pallas_kernels.xla.products import product
 
@@ -29,10 +29,9 @@ def decode(
     batch, queries, heads, dim = query.shape
     _, slots, kv_heads, _ = key_cache.shape
     on_cpu = options.hardware.platform == "cpu"
-    reach = slots if options.left is None else max(options.left + queries, 1)
-    block = min(CPU_BLOCK if on_cpu else BLOCK, slots, reach)
+    block = min(CPU_BLOCK if on_cpu else BLOCK, masking.decoding_reach(options, queries, slots))
     lengths = jnp.clip(lengths, 0, slots)
-    band = masking.band(Masks(lengths - queries, key_lengths=lengths), options, queries, slots)
+    band = masking.decoding_band(lengths, options, queries, slots)
     band = masking.Band(*(jnp.asarray(field, jnp.int32).reshape(-1, 1, 1) for field in band))
     first_key = jnp.maximum(band.lowest, 0)  # [batch, 1, 1] with a window, else [1, 1, 1]
     grouped = query.reshape(batch, queries, kv_heads, heads // kv_heads, dim)
