@@ -266,7 +266,8 @@ def test_a_disk_that_refuses_the_weights_gives_one_line_and_leaves_nothing(comma
         "import resource, jaxattn.cli; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)); "
         "jaxattn.cli.main()"
     )
-    arguments = [sys.executable, "-c", limited, command, source_of(CASE), tmp_path / "out"]
+    # Under that limit Python would leave cut-off bytecode in the environment, which breaks later imports.
+    arguments = [sys.executable, "-B", "-c", limited, command, source_of(CASE), tmp_path / "out"]
     done = subprocess.run(arguments, capture_output=True, text=True)
     assert done.returncode == 2
     assert "/out' cannot be written" in done.stderr

@@ -181,6 +181,7 @@ def no_room_in(owner, name, size):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(owner, name, limited)
+        patch.setattr("sys.dont_write_bytecode", True)  # an import meanwhile would leave a cut-off file
         yield
 
 
