@@ -1,6 +1,7 @@
 """Writing a model as a folder of safetensors that transformers and the inference servers read."""
 
 import dataclasses
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -77,8 +78,8 @@ def export(
     values |= dict.fromkeys(("dtype", "torch_dtype"), conversion.dtype.name)
     stale = ("model-*-of-*.safetensors", *TOKENIZER_FILES)
     with whole_folder(destination, force=force, markers=WEIGHT_FILES, stale=stale) as folder:
-        _write_shards(folder, _tensors(conversion, target, progress))
         write_json(folder / CONFIG_FILE, values)
+        _write_shards(folder, _tensors(conversion, target, progress))
         conversion.source.copy_tokenizer_files(folder)
         if (folder / TOKENIZER_FILE).exists() and not (folder / "tokenizer_config.json").exists():
             # Or transformers would rebuild it as the architecture's usual tokenizer.
@@ -118,7 +119,7 @@ def _write_shards(folder: Path, tensors: Tensors) -> None:
             safetensors.numpy.save_file(held, path, metadata={"format": "pt"})
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from error
-        path.chmod(folder.stat().st_mode & 0o666)  # the library leaves it readable by its owner alone
+        shutil.copymode(folder / CONFIG_FILE, path)  # the library leaves it readable by its owner alone
         shards.append(list(held))
         held.clear()
 

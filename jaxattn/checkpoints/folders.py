@@ -28,6 +28,9 @@ def check_destination(
                 f"{quoted(destination)} is a mount point or holds the working folder, so it cannot be "
                 "replaced in one step. Name a new folder inside it."
             )
+        # A rename needs no right to the folder itself, so nothing else would stop it.
+        if path.is_dir() and not os.access(path, os.W_OK):
+            raise PermissionError("it is write-protected")
         if path.is_dir() and not any(path.iterdir()):
             return path
     except OSError as error:
@@ -71,6 +74,7 @@ def whole_folder(
     draft, replaced = path.with_name(f"{stem}.partial"), path.with_name(f"{stem}.replaced")
     try:
         draft.mkdir(parents=True)
+        _copy_access(path, draft)
         yield draft
         for entry in (*draft.rglob("*"), draft):
             sync(entry)
@@ -90,6 +94,14 @@ def whole_folder(
         raise _unwritable(destination, error) from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """A private folder stays private, and a team's stays the team's. The mode is meant for that group."""
+    if os.name == "posix":
+        with contextlib.suppress(OSError):  # there is no old one, or the file system has no modes
+            os.chown(new, -1, old.stat().st_gid)
+            shutil.copymode(old, new)
 
 
 def _unwritable(destination: PathLike, error: OSError) -> CheckpointError:
