@@ -33,6 +33,7 @@ from jaxattn.checkpoints.layouts import slots
 from jaxattn.checkpoints.settings import Settings
 from jaxattn.checkpoints.source import TOKENIZER_FILES, Piece, Source, Weight
 from jaxattn.errors import CheckpointError
+from jaxattn.hardware import default_hardware
 from jaxattn.model.config import GPTConfig
 from jaxattn.model.gpt import part_names
 
@@ -178,9 +179,13 @@ def _reason(error: BaseException) -> str:
 def _weights(path: Path, checkpointable: str, config: GPTConfig) -> dict[str, Weight]:
     """Check the stored arrays against `config`, and read them a batch at a time when asked."""
     problem = f"The weights in {quoted(path)} are missing or damaged"
-    with orbax_errors(problem), orbax_alias(path) as alias:
+    cure = "Check that you may read their files, or copy them again."
+    default_hardware()  # Orbax starts JAX too, and a failure of that is no damage
+    with orbax_errors(problem, cure), orbax_alias(path) as alias:
         found = ocp.metadata(alias, checkpointable_name=checkpointable).metadata
-        stored = {name: (tuple(leaf.shape), np.dtype(leaf.dtype).name) for name, leaf in found.items()}
+        stored = {name: (tuple(x.shape), np.dtype(x.dtype).name) for name, x in (found or {}).items()}
+    if found is None:  # Orbax only logs why
+        raise CheckpointError(f"{problem}: their index cannot be read. {cure}")
     wanted = {slot.name: slot.shape for slot in slots(config)}
     for name in (*wanted, *stored):
         shape, dtype = stored.get(name, (None, None))
@@ -207,7 +212,7 @@ def _weights(path: Path, checkpointable: str, config: GPTConfig) -> dict[str, We
         context.pytree.loading.partial_load = True
         # An array of no bytes asks for NumPy, whatever devices the weights were saved from.
         like = {name: np.broadcast_to(np.zeros((), stored[name][1]), wanted[name]) for name in batches[index]}
-        with orbax_errors(problem), context, orbax_alias(path) as alias:
+        with orbax_errors(problem, cure), context, orbax_alias(path) as alias:
             return ocp.load(alias, like, checkpointable_name=checkpointable)
 
     def weight(name: str) -> Weight:

@@ -43,7 +43,8 @@ def main(argv: list[str]) -> None:
 
     sources = (arguments.source, arguments.config)
     check_destination(arguments.dest, force=arguments.force, markers=(MODEL_FILE,), spare=sources)
-    source = open_source(*sources)
+    with orbax_log_hidden():
+        source = open_source(*sources)
     dtype, reason = choose_dtype(arguments.dtype)
     say(reporting.describe_source(source))
     say(f"Dtype: {dtype.name} ({reason}).")

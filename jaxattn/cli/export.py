@@ -38,7 +38,8 @@ def main(argv: list[str]) -> None:
 
     sources = (arguments.source, arguments.config)
     check_destination(arguments.dest, force=arguments.force, markers=WEIGHT_FILES, spare=sources)
-    source = open_source(*sources)
+    with orbax_log_hidden():
+        source = open_source(*sources)
     say(reporting.describe_source(source))
     with orbax_log_hidden(), progress_bar() as progress:
         conversion = plan_export(source, arguments.dtype, progress)

@@ -10,13 +10,15 @@ import rich.progress
 
 @contextlib.contextmanager
 def orbax_log_hidden() -> Iterator[None]:
-    """Each of Orbax's threads logs a traceback of the one failure that the command reports."""
-    logger = logging.getLogger("absl")
-    was_disabled, logger.disabled = logger.disabled, True
+    """Each of Orbax's threads and tasks logs a traceback of the one failure that the command reports."""
+    were_disabled = {logger: logger.disabled for logger in map(logging.getLogger, ("absl", "asyncio"))}
+    for logger in were_disabled:
+        logger.disabled = True
     try:
         yield
     finally:
-        logger.disabled = was_disabled
+        for logger, was_disabled in were_disabled.items():
+            logger.disabled = was_disabled
 
 
 @contextlib.contextmanager
