@@ -58,11 +58,11 @@ class Tokenizer:
         if not os.path.exists(path):
             from jaxattn.checkpoints import hub  # the hub's client is slow to import
 
-            path = hub.download(source, [TOKENIZER_FILE])
-        if path.is_dir():
+            path = hub.download(source, [TOKENIZER_FILE]) / TOKENIZER_FILE
+        elif path.is_dir():
             path = path / TOKENIZER_FILE
-            if not path.is_file():
-                raise InputError(f"{quoted(source)} has no {TOKENIZER_FILE}. Name a source with one.")
+        if not os.path.exists(path):
+            raise InputError(f"{quoted(source)} has no {TOKENIZER_FILE}. Name a source with one.")
         return cls.from_json(read_text(path, max_bytes=MAX_JSON_BYTES), quoted(path))
 
     @classmethod

@@ -57,10 +57,8 @@ def read_config(settings: Settings, stored_vocab_size: int | None = None) -> GPT
     return from_transformers(settings)
 
 
-def with_generation_ids(config: GPTConfig, folder: Path) -> GPTConfig:
+def with_generation_ids(config: GPTConfig, path: Path) -> GPTConfig:
     """Add the tokens that end a turn, which chat models list only in their generation config."""
-    if not (path := folder / GENERATION_FILE).is_file():
-        return config
     more = Settings(read_json(path), quoted(path)).take_ids("eos_token_id")
     ids = dict.fromkeys(token for token in (*config.eos_ids, *more) if token < config.vocab_size)
     return dataclasses.replace(config, eos_ids=tuple(ids))

@@ -18,17 +18,17 @@ class HubUnreachableError(CheckpointError):
 def download(source: PathLike, patterns: list[str], *, in_subfolders: bool = False) -> Path:
     """Return a local folder with those files of the hub id `source` that match `patterns`.
 
-    What reads as a mistyped path is refused without asking the hub.
+    If none does, the folder may not exist. What reads as a mistyped path is refused without asking the hub.
     """
-    if (
-        not isinstance(source, str)
-        or not _HUB_ID.fullmatch(source)
-        or source.endswith(_FILE_ENDINGS)
-        or os.path.isdir(os.path.dirname(source))
-    ):
+    absent = (
+        f"{quoted(source)} does not exist. Give a file, a folder, or a hub id such as "
+        "'openai-community/gpt2'."
+    )
+    if not isinstance(source, str) or not _HUB_ID.fullmatch(source) or source.endswith(_FILE_ENDINGS):
+        raise CheckpointError(absent)
+    if os.path.isdir(owner := os.path.dirname(source)):
         raise CheckpointError(
-            f"{quoted(source)} does not exist. Give a file, a folder, or a hub id such as "
-            "'openai-community/gpt2'."
+            f"{absent} If it is a hub id, work in another folder: {quoted(owner)} here makes it a path."
         )
     import huggingface_hub  # slow to import, and local sources do without it
     from huggingface_hub import errors

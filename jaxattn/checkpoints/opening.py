@@ -66,8 +66,9 @@ def open_tokenizer_files(source: PathLike) -> dict[str, Path]:
     """The files, by their usual names, of a tokenizer that is named apart: a file, a folder or a hub id."""
     path = user_path(source, "tokenizer")
     if not os.path.exists(path):
-        path = hub.download(source, list(TOKENIZER_FILES))
-    folder = path if os.path.isdir(path) else path.parent
+        folder = path = hub.download(source, list(TOKENIZER_FILES))
+    else:
+        folder = path if os.path.isdir(path) else path.parent
     files = {name: folder / name for name in TOKENIZER_FILES if os.path.isfile(folder / name)}
     if folder == path or path.name == TOKENIZER_FILE:
         return files
@@ -86,6 +87,11 @@ def _download(source: PathLike, *, has_config: bool) -> Path:
         folder = hub.download(source, small + patterns)
         if any(any(folder.glob(pattern)) for pattern in patterns):
             break
+    else:
+        raise CheckpointError(
+            f"The hub model {quoted(source)} has no safetensors, pytorch_model.bin, .pt, .pth or .ckpt file "
+            "outside its subfolders. Fetch its weights with `hf download`, and name that file or folder."
+        )
     for index in (path for pattern in patterns if pattern.endswith(".json") for path in folder.glob(pattern)):
         # Only the index knows shards that are named in another way.
         if isinstance(shard_of := read_json(index).get("weight_map"), dict):
@@ -100,11 +106,9 @@ def _open_ours(path: Path) -> Source | None:
         path = path.parent
     if (path / store.MODEL_FILE).is_file():
         return store.open_model(path)
-    if runs.is_run(path) and "format_version" in read_json(path / runs.RUN_FILE):  # others use that name too
-        return store.open_run(path)
-    run = path.resolve().parent.parent
-    if runs.is_run(run) and path.resolve().parent == runs.checkpoints_folder(run) and path.name.isdecimal():
-        return store.open_run(run, int(path.name))
+    run, step = runs.step_at(path) or (path, None)
+    if runs.is_run(run) and "format_version" in read_json(run / runs.RUN_FILE):  # others use that name too
+        return store.open_run(run, step)
     return None
 
 
@@ -130,7 +134,7 @@ def _open_foreign(weights: Path, given: Path | None) -> Source:
     files = {path.name: path for path in source.tokenizer_files()}
     config = source.config
     if GENERATION_FILE in files:
-        config = with_generation_ids(config, files[GENERATION_FILE].parent)
+        config = with_generation_ids(config, files[GENERATION_FILE])
     warnings += [
         f"{quoted(path)} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that repository."
         for path in files.values()

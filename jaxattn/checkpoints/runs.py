@@ -10,6 +10,7 @@ because a release that resumes an older run writes its steps beside the old ones
 """
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -74,6 +75,17 @@ def saved_steps(folder: PathLike) -> list[int]:
     """The steps that were saved, oldest first. One that is unfinished or set aside has a longer name."""
     names = (path.name for path in checkpoints_folder(folder).glob("*/"))
     return sorted(int(name) for name in names if name.isdecimal() and name == str(int(name)))
+
+
+def step_at(path: Path) -> tuple[Path, int] | None:
+    """Return the run and the step whose folder is `path`. That or the run's `checkpoints` may be a link."""
+    real = Path(os.path.realpath(path))
+    for run in (real.parent.parent, *Path(os.path.abspath(path)).parents[:2]):
+        if is_run(run):
+            for step in saved_steps(run):
+                if (checkpoints_folder(run) / str(step)).resolve() == real:
+                    return run, step
+    return None
 
 
 def seal_step(path: Path) -> None:

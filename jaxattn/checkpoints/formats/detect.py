@@ -1,6 +1,7 @@
 """Which reader a file or a folder needs. Content decides; names only say where to look first."""
 
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,6 +21,7 @@ USUAL_NAMES = (
 _WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 # What trainers leave beside the weights, in the weights' own formats.
 _NOT_WEIGHTS = ("optimizer", "scheduler", "scaler", "rng_state", "random_states", "training_args", "state_")
+_ORBAX_FILE = "_CHECKPOINT_METADATA"
 _HEAD_BYTES = 128
 
 
@@ -44,10 +46,23 @@ def find_weights(folder: Path) -> Path:
                 f"{quoted(found[1].name)}. Name one file; shards of one model need their .index.json."
             )
         if not found:
-            inner = [path for path in entries if path.is_dir() and not path.name.startswith(".")]
-            cure = f"Did you mean {quoted(inner[-1])}?" if inner else "Give the folder that has them."
-            raise CheckpointError(f"{quoted(folder)} holds no weights in a format that is supported. {cure}")
+            raise CheckpointError(
+                f"{quoted(folder)} holds no weights in a format that is supported. {_where_else(entries)}"
+            )
         return found[0]
+
+
+def _where_else(entries: list[Path]) -> str:
+    if any(path.name == _ORBAX_FILE for path in entries):
+        return (
+            "It is an Orbax checkpoint. If jaxattn wrote it, name the converted model, the run or "
+            "RUN/checkpoints/STEP: a step cannot be read apart from its run."
+        )
+    if inner := [path for path in entries if path.is_dir() and not path.name.startswith(".")]:
+        # By their numbers, so that step 1000 comes after step 900.
+        last = max(inner, key=lambda path: re.sub("[0-9]+", lambda n: n[0].zfill(20), path.name))
+        return f"Did you mean {quoted(last)}?"
+    return "Give the folder that has them."
 
 
 def read_checkpoint(path: Path) -> Contents:
