@@ -25,9 +25,11 @@ type Files = Mapping[str, Path]  # a tokenizer's, by name
 
 def special_tokens(files: Files) -> dict[str, str]:
     """The texts of bos_token, eos_token and their like."""
+    old, settings = (read_json(files[n]) if n in files else {} for n in (_OLD_TOKENS_FILE, SETTINGS_FILE))
     tokens = {}
-    for name in (_OLD_TOKENS_FILE, SETTINGS_FILE):
-        for key, value in (read_json(files[name]) if name in files else {}).items():
+    # In transformers the older file wins, unless the settings have the key that came to replace it.
+    for values in (old, settings) if "added_tokens_decoder" in settings else (settings, old):
+        for key, value in values.items():
             text = value.get("content") if isinstance(value, dict) else value
             if key.endswith("_token") and isinstance(text, str):
                 tokens[key] = text

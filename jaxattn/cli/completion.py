@@ -9,7 +9,7 @@ import jax
 
 from jaxattn import chat
 from jaxattn.checkpoints.conversion import plan_conversion
-from jaxattn.checkpoints.files import quoted
+from jaxattn.checkpoints.files import decode_chunks, quoted
 from jaxattn.checkpoints.opening import open_source, open_tokenizer_files
 from jaxattn.checkpoints.source import Source
 from jaxattn.cli.compilation_cache import keep_compiled_programs
@@ -58,12 +58,7 @@ def _checked_text(arguments: "Arguments") -> str:
         raise InputError("--system is a message of a chat. Add --chat, or leave it out.")
     text = arguments.prompt
     if text == "-":
-        try:
-            text = sys.stdin.buffer.read().decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise InputError(
-                f"The prompt on stdin is not UTF-8 at byte {error.start}. Convert it."
-            ) from error
+        text = "".join(decode_chunks("stdin", iter([sys.stdin.buffer.read()])))
     if not text:
         raise InputError("The prompt is empty. Give --prompt some text.")
     if arguments.temperature == 0 and (arguments.top_k, arguments.top_p) != (None, None):

@@ -29,7 +29,7 @@ class Arguments:
     """Another seed gives another sample."""
     chat: bool = False
     """Put the prompt into the model's chat template as the user's turn, and print the answer."""
-    system: Annotated[str | None, tyro.conf.arg(metavar="TEXT")] = None
+    system: Annotated[str | None, tyro.conf.DisallowNone, tyro.conf.arg(metavar="TEXT")] = None
     """The system message, with --chat."""
     ignore_eos: bool = False
     """Go on past the tokens with which the model ends a text."""
