@@ -154,7 +154,8 @@ def _flag(name: str, x: Any) -> bool:
 
 
 def _number(name: str, x: Any) -> float:
-    if not isinstance(x := _static(name, x), numbers.Real) or not math.isfinite(x):
+    x = _static(name, x)
+    if isinstance(x, bool) or not isinstance(x, numbers.Real) or not math.isfinite(x):
         raise InputError(f"{name} is {x!r}; pass a finite number.")
     return float(x)
 
@@ -177,16 +178,21 @@ def _window(size: Any) -> tuple[int | None, int | None]:
     sides = [
         _static("local_window_size", x) for x in (size if isinstance(size, tuple | list) else [size] * 2)
     ]
-    if len(sides) != 2 or not all(isinstance(side, int) for side in sides):
+    if len(sides) != 2 or not all(isinstance(side, int) and not isinstance(side, bool) for side in sides):
         raise InputError(f"local_window_size is {size!r}; pass an int or a (left, right) pair of ints.")
     left, right = (max(side, -MAX_POSITION) if side < MAX_POSITION else None for side in sides)
     return left, right
 
 
-def _integers(name: str, x: Any, shape: tuple[int, ...], meaning: str) -> jax.Array:
-    if isinstance(x, np.ndarray) and x.dtype.kind in "iuO":  # which JAX would wrap around
+def refuse_beyond_int32(name: str, x: Any) -> None:
+    """JAX would wrap such NumPy values around, without a word."""
+    if isinstance(x, np.ndarray) and x.dtype.kind in "iuO":
         for value in x[(x < -(2**31)) | (x >= 2**31)][:1]:
             raise InputError(f"{name} holds {value}; pass values that fit in an int32.")
+
+
+def integers(name: str, x: Any, shape: tuple[int, ...], meaning: str) -> jax.Array:
+    refuse_beyond_int32(name, x)
     x = as_array(name, x)
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise InputError(f"{name} has dtype {x.dtype}; pass integers.")
@@ -216,13 +222,13 @@ def _offset(offset: Any, batch: int) -> jax.Array | None:
         return None
     if not isinstance(offset, tuple | list) and np.ndim(offset) == 0:
         offset = (jnp if isinstance(offset, jax.Array) else np).broadcast_to(offset, (batch,))
-    return saturated(_integers("query_offset", offset, (batch,), "an int or [batch]"))
+    return saturated(integers("query_offset", offset, (batch,), "an int or [batch]"))
 
 
 def lengths(name: str, x: Any, batch: int, limit: int) -> jax.Array | None:
     if x is None:
         return None
-    checked = _integers(name, x, (batch,), "[batch]")
+    checked = integers(name, x, (batch,), "[batch]")
     # Values on a device are clamped instead: reading them here would stall it.
     if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
         for length in np.ravel(x):
@@ -243,8 +249,8 @@ def _segments(ids: Any, scores: tuple[int, int, int, int]) -> tuple[jax.Array | 
         )
     query_ids, key_ids = ids if is_pair else (ids, ids)
     return (
-        _ids(_integers("segment_ids", query_ids, (batch, queries), "[batch, query length]")),
-        _ids(_integers("segment_ids", key_ids, (batch, keys), "[batch, key length]")),
+        _ids(integers("segment_ids", query_ids, (batch, queries), "[batch, query length]")),
+        _ids(integers("segment_ids", key_ids, (batch, keys), "[batch, key length]")),
     )
 
 
@@ -291,14 +297,18 @@ def _sinks(sinks: Any, heads: int) -> jax.Array | None:
 
 
 def _dropout_seeds(rng: Any, scores: tuple[int, ...], offset: jax.Array | None) -> jax.Array:
+    key = dropout_key(rng, "dropout_rate is above 0 and dropout_rng")
+    return dropout.seeds(key, *scores[:2], first_query=0 if offset is None else offset)
+
+
+def dropout_key(rng: Any, subject: str = "dropout_rng") -> jax.Array:
     if isinstance(rng, jax.Array | np.ndarray):
         is_key = jnp.issubdtype(rng.dtype, jax.dtypes.prng_key) and rng.shape == ()
         if is_key or (rng.dtype == np.uint32 and rng.shape == jax.eval_shape(jax.random.PRNGKey, 0).shape):
-            return dropout.seeds(jnp.asarray(rng), *scores[:2], first_query=0 if offset is None else offset)
+            return jnp.asarray(rng)
         found = f"{rng.dtype}{list(rng.shape)}"
     else:
         found = repr(rng) if isinstance(rng, numbers.Number | None) else f"a {type(rng).__name__}"
     raise InputError(
-        f"dropout_rate is above 0 and dropout_rng is {found}; pass one key, such as jax.random.key(0), "
-        "or rngs.dropout() from Flax's Rngs."
+        f"{subject} is {found}; pass one key, such as jax.random.key(0), or rngs.dropout() from Flax's Rngs."
     )

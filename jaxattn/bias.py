@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AxisType
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
@@ -63,7 +64,8 @@ def bias_grad_implementation() -> str:
 def _row_count(num_rows: Any, rows: int) -> jax.Array | None:
     if num_rows is None:
         return None
-    if isinstance(num_rows, numbers.Integral) and not 0 <= int(num_rows) <= rows:
+    on_host = num_rows[()] if isinstance(num_rows, np.ndarray) else num_rows
+    if isinstance(on_host, numbers.Integral) and not 0 <= int(on_host) <= rows:
         raise InputError(f"num_rows is {num_rows}; pass a count from 0 to the {rows} rows that x has.")
     count = as_array("num_rows", num_rows)
     if count.shape != () or not jnp.issubdtype(count.dtype, jnp.integer):

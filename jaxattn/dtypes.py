@@ -25,6 +25,8 @@ def supports_native_bf16(device: jax.Device | None = None) -> bool:
     NVIDIA GPUs do from compute capability 8.0, and CPUs with AVX-512 BF16, AMX or Arm's BF16.
     Elsewhere bf16 is widened to float32 first, or not supported at all.
     """
+    if device is not None and not hasattr(device, "device_kind"):
+        raise InputError(f"device is {device!r:.80}; pass one device, such as jax.devices()[0], or None.")
     return _has_bf16(current_hardware() if device is None else hardware_of(device))
 
 

@@ -51,8 +51,10 @@ def with_loss_scale(
         axis_name: Inside `shard_map` or `vmap`, the axis or axes over which all devices skip together.
 
     Raises:
-        ValueError: A setting is out of its range.
+        ValueError: `inner` is no optimizer, or a setting is out of its range.
     """
+    if not (hasattr(inner, "init") and hasattr(inner, "update")):
+        raise ValueError(f"inner is a {type(inner).__name__}; pass an optimizer, such as optax.adam(1e-3).")
     _check_settings(init_scale, growth_factor, backoff_factor, growth_interval, min_scale, max_scale)
     # MultiSteps takes extra arguments, but is not of the class by which optax tells that.
     optimizer = inner if isinstance(inner, optax.MultiSteps) else optax.with_extra_args_support(inner)
@@ -73,8 +75,10 @@ def with_loss_scale(
         grads_finite: jax.Array | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, LossScaleState]:
-        grads = jax.tree.map(lambda grad: grad / state.scale.astype(grad.dtype), _widen(updates))
-        finite = _all_finite(grads) if grads_finite is None else jnp.asarray(grads_finite, bool)
+        if not isinstance(state, LossScaleState):
+            raise ValueError(f"The state is a {type(state).__name__}; pass one from this wrapper's init.")
+        grads = jax.tree.map(lambda grad: grad / state.scale.astype(jnp.result_type(grad)), _widen(updates))
+        finite = _all_finite(grads) if grads_finite is None else _one_boolean(grads_finite)
         if axis_name is not None:
             finite = jax.lax.pmin(finite.astype(jnp.int32), axis_name) == 1
 
@@ -138,6 +142,15 @@ def _widen(tree: Any) -> Any:
 
 def _all_finite(tree: Any) -> jax.Array:
     return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
+
+
+def _one_boolean(grads_finite: jax.Array) -> jax.Array:
+    """A cast would not do: a norm of NaN, passed by mistake, is true."""
+    if (finite := jnp.asarray(grads_finite)).dtype != bool or finite.shape != ():
+        raise ValueError(
+            f"grads_finite is {finite.dtype}{list(finite.shape)}; pass one boolean, as in jnp.isfinite(norm)."
+        )
+    return finite
 
 
 def _check_settings(

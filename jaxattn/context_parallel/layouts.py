@@ -131,8 +131,8 @@ def _reorder(x: Any, shards: int, axis: int, *, inverse: bool) -> Any:
     x = x if isinstance(x, jax.Array) else np.asarray(x)
     if not isinstance(shards, numbers.Integral) or shards < 1:
         raise InputError(f"shards is {shards!r}; pass the size of the mesh axis, an int of 1 or more.")
-    if not -x.ndim <= axis < x.ndim:
-        raise InputError(f"axis is {axis}, and the array has shape {x.shape}; pass the axis of its length.")
+    if not isinstance(axis, numbers.Integral) or not -x.ndim <= axis < x.ndim:
+        raise InputError(f"axis is {axis!r}, and the array has shape {x.shape}; pass the axis of its length.")
     if shards == 1:
         return x
     axis, length, chunks = axis % x.ndim, x.shape[axis], 2 * shards

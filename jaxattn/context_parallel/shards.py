@@ -41,6 +41,10 @@ def ring_attention(
     *,
     axis_name: Hashable,
     layout: str = "contiguous",
+    implementation: str | None = None,
+    return_residual: bool = False,
+    backward: str = "auto",
+    workspace_limit: int | None = None,
     **options: Any,
 ) -> Any:
     """Attention over a sequence that is split along `axis_name`. Call it inside `shard_map`.
@@ -54,9 +58,12 @@ def ring_attention(
         axis_name: the mesh axis that splits the sequence.
         layout: "contiguous", or "zigzag" for arrays that went through `to_zigzag`, which balances
             causal work.
-        **options: those of `dot_product_attention`, less `bias` and `mask`. `segment_ids` are local
-            shards. Lengths, windows and `query_offset` are global, and `dropout_rng` is the same on
-            every device of the ring. `workspace_limit` applies to each kernel call.
+        implementation: as in `dot_product_attention`.
+        return_residual: likewise.
+        backward: likewise.
+        workspace_limit: likewise, for each kernel call.
+        **options: its other options, less `bias` and `mask`. `segment_ids` are local shards. Lengths,
+            windows and `query_offset` are global, and `dropout_rng` is the same on every device of the ring.
 
     Returns:
         This device's shard of the output, and with `return_residual` that of the log-sum-exp.
@@ -65,7 +72,20 @@ def ring_attention(
         InputError: an argument is wrong.
         UnsupportedError: the named implementation cannot take the call.
     """
-    return attend_shards(query, key, value, axis_name=axis_name, strategy="ring", layout=layout, **options)
+    check_options("ring", options)  # the further keywords of `attend_shards` are not public
+    return attend_shards(
+        query,
+        key,
+        value,
+        axis_name=axis_name,
+        strategy="ring",
+        layout=layout,
+        implementation=implementation,
+        return_residual=return_residual,
+        backward=backward,
+        workspace_limit=workspace_limit,
+        **options,
+    )
 
 
 def attend_shards(

@@ -1,11 +1,9 @@
 """A block whose attention reads and extends a KV cache, for a prompt's chunk and for one token alike."""
 
 from collections.abc import Callable
-from typing import Any
 
 from jaxtyping import Array
 
-from jaxattn.model.attention import Attention
 from jaxattn.model.block import Block
 from jaxattn.model.layers import Stream
 from jaxattn.model.rope import Rotation
@@ -21,12 +19,3 @@ def run_cached(
     attended, keys, values = attend(*block.attention.project(block.attention_norm(x), rotation))
     x += block.attention.output(attended.reshape(*x.shape[:2], -1)).astype(x.dtype)
     return x + block.mlp(block.mlp_norm(x)).astype(x.dtype), keys, values
-
-
-def options_of(attention: Attention) -> dict[str, Any]:
-    """The keywords that `dot_product_attention` and `decode_attention` both take from a layer."""
-    return {
-        "scale": attention.scale,
-        "local_window_size": None if attention.window is None else (attention.window - 1, 0),
-        "implementation": attention.implementation,
-    }

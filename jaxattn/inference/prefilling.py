@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxattn.attention import dot_product_attention
 from jaxattn.inference.cache import KVCache, lengths_after, power_of_two
-from jaxattn.inference.cached_block import options_of, run_cached
+from jaxattn.inference.cached_block import run_cached
 from jaxattn.inference.checks import Ids
 from jaxattn.inference.flat_model import FlatModel
 from jaxattn.model.block import Block
@@ -106,7 +106,7 @@ def _run_block(
             query_offset=held,
             query_seq_lengths=counts,
             key_value_seq_lengths=jnp.where(counts > 0, held + counts, 0),
-            **options_of(block.attention),
+            **block.attention.options,
         )
         return attended, all_keys, all_values
 

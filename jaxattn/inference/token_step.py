@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxattn import dispatch
 from jaxattn.decoding import decode_attention
+from jaxattn.fused import asks_for_xla
 from jaxattn.hardware import current_hardware
 from jaxattn.inference import fused_step
-from jaxattn.inference.cached_block import options_of, run_cached
+from jaxattn.inference.cached_block import run_cached
 from jaxattn.inference.fused_step import Reader, Residual
 from jaxattn.model.block import Block
 from jaxattn.model.gpt import GPT
@@ -51,7 +51,7 @@ def token_step(
     written = []
     for layer, (block, k, v) in enumerate(zip(model.blocks, keys, values, strict=True)):
         if fused[layer]:
-            attend = functools.partial(decode_attention, lengths=counts, **options_of(block.attention))
+            attend = functools.partial(decode_attention, lengths=counts, **block.attention.options)
             successor = readers[layer + 1] if fused[layer + 1] else None
             x, k, v = fused_step.block_step(block, x, rotation, k, v, counts, attend, successor, setting)
         else:
@@ -71,7 +71,7 @@ def _may_fuse(model: GPT, *operands: object) -> bool:
         mesh.size <= 1 and not mesh.explicit_axes and not mesh.manual_axes
         for mesh in {*meshes, jax.sharding.get_abstract_mesh()}
     )
-    return on_one_device and dispatch.Request.of(model.implementation).implementation != "xla"
+    return on_one_device and not asks_for_xla(model.implementation)
 
 
 @jax.jit
@@ -82,7 +82,7 @@ def _plain_block_step(
         place = jnp.arange(len(x)), jnp.where(counts > 0, counts - 1, keys.shape[1])
         all_keys = keys.at[place].set(key[:, 0], mode="drop", unique_indices=True)
         all_values = values.at[place].set(value[:, 0], mode="drop", unique_indices=True)
-        attended = decode_attention(query, all_keys, all_values, counts, **options_of(block.attention))
+        attended = decode_attention(query, all_keys, all_values, counts, **block.attention.options)
         return attended, all_keys, all_values
 
     return run_cached(block, x, rotation, attend)

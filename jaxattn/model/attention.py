@@ -48,6 +48,15 @@ class Attention(nnx.Module):
             std=residual_std(config),
         )
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords that `dot_product_attention` and `decode_attention` both take from this layer."""
+        return {
+            "scale": self.scale,
+            "local_window_size": None if self.window is None else (self.window - 1, 0),
+            "implementation": self.implementation,
+        }
+
     def project(self, x: Stream, rotation: Rotation | None) -> tuple[Array, Array, Array]:
         """Return query, key and value, each [batch, length, heads, head_dim]."""
         projected = self.qkv(x.astype(self.dtype), self.implementation)
@@ -69,14 +78,11 @@ class Attention(nnx.Module):
         """What the output projection reads: [batch, length, heads * head_dim]."""
         config = self.config
         rate = 0.0 if dropout_rng is None else config.attention_dropout_rate
-        options: dict[str, Any] = {
-            "scale": self.scale,
+        options = self.options | {
             "is_causal": True,
-            "local_window_size": (self.window - 1, 0) if self.window is not None else None,
             "segment_ids": segment_ids,
             "dropout_rate": rate,
             "dropout_rng": dropout_rng if rate else None,
-            "implementation": self.implementation,
             "backward": self.backward,
         }
         if config.qk_norm or (split is not None and not split.has_whole_sequences):

@@ -141,6 +141,8 @@ class GPTConfig:
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         """The inverse of `to_dict`. Absent keys take their defaults, and unknown ones are refused."""
+        if not isinstance(values, Mapping):
+            raise InputError(f"The model config is a {type(values).__name__}; pass a dict of its keys.")
         known = [field.name for field in dataclasses.fields(cls)]
         for key in values:
             if key not in known:
@@ -196,19 +198,25 @@ class GPTConfig:
             )
 
 
+def _plain(value: Any) -> Any:
+    """A NumPy or JAX scalar as Python's."""
+    return value.item() if hasattr(value, "item") and getattr(value, "shape", None) == () else value
+
+
 def _is_integer(value: object) -> bool:
-    return hasattr(value, "__index__") and not isinstance(value, bool)
+    return isinstance(value, int) and not isinstance(value, bool)
 
 
 def _typed(name: str, value: Any, kind: Any) -> Any:
     """Return `value` as the field's type. JSON and TOML give lists for tuples and 1 for 1.0."""
     if isinstance(kind, types.UnionType):
         return None if value is None else _typed(name, value, typing.get_args(kind)[0])
+    value = _plain(value)
     if typing.get_origin(kind) is Literal:
         fits, wanted = value in typing.get_args(kind), f"one of {', '.join(typing.get_args(kind))}"
         kind = str
     elif typing.get_origin(kind) is tuple:
-        if isinstance(value, list | tuple) and all(map(_is_integer, value)):
+        if isinstance(value, list | tuple) and all(_is_integer(_plain(x)) for x in value):
             return tuple(map(int, value))
         fits, wanted = False, "a list of whole numbers"
     elif kind is bool:

@@ -10,6 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jaxattn import arguments
 from jaxattn.dispatch import Request
 from jaxattn.dtypes import float_dtype
 from jaxattn.errors import InputError
@@ -117,6 +118,10 @@ class GPT(nnx.Module):
         """Everything before the head, the final norm included. The arguments are those of a call."""
         tokens = _checked_ids("tokens", tokens, self.config.vocab_size)
         positions = self._checked_positions(positions, tokens.shape)
+        if segment_ids is not None:  # here, since the blocks' jit would wrap large ids around
+            segment_ids = arguments.integers("segment_ids", segment_ids, tokens.shape, "[batch, length]")
+        if dropout_rng is not None:
+            dropout_rng = arguments.dropout_key(dropout_rng)
         rotation = rotation_at(self.config, positions)
         x = self.embed(tokens, positions)
         x = dropout(x, self.config.embedding_dropout_rate, subkey(dropout_rng, 0))
@@ -143,6 +148,12 @@ class GPT(nnx.Module):
 
     def logits(self, hidden: Float[Array, "... width"]) -> Float[Array, "... vocab"]:
         """Apply the head to any slice of `hidden_states`. The result is float32."""
+        hidden = arguments.as_array("hidden", hidden)
+        if not jnp.issubdtype(hidden.dtype, jnp.floating) or hidden.shape[-1:] != (self.config.width,):
+            raise InputError(
+                f"hidden is {hidden.dtype}{list(hidden.shape)}; pass floats of shape "
+                f"[..., {self.config.width}], as hidden_states returns. For tokens, call the model itself."
+            )
         weight = self.head_weight.astype(hidden.dtype)
         return jnp.einsum("...w,vw->...v", hidden, weight, preferred_element_type=jnp.float32)
 
@@ -177,6 +188,8 @@ def _check_arguments(config: object, rngs: object, float32_parts: Collection[str
         raise InputError(f"rngs is of type {type(rngs).__name__}; pass flax.nnx.Rngs(seed).")
     if isinstance(float32_parts, str):
         raise InputError(f"float32_parts is one string; pass a list, as in [{float32_parts!r}].")
+    if not isinstance(float32_parts, Collection):  # this check would use up an iterator
+        raise InputError(f"float32_parts is of type {type(float32_parts).__name__}; pass a list of names.")
     if unknown := sorted(set(float32_parts) - set(part_names(config))):
         raise InputError(
             f"float32_parts names {unknown[0]!r}, which this model lacks. "
@@ -185,11 +198,11 @@ def _check_arguments(config: object, rngs: object, float32_parts: Collection[str
 
 
 def _checked_ids(name: str, ids: Any, limit: int | None) -> Array:
-    traced = isinstance(ids, jax.core.Tracer)
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(ids))
     if not isinstance(ids, jax.Array):
         try:
-            ids = np.asarray(ids)
-        except ValueError as error:
+            ids = jnp.asarray(ids) if traced else np.asarray(ids)
+        except (TypeError, ValueError) as error:
             raise InputError(f"The rows of {name} differ in length. Pad them to one length.") from error
     if ids.ndim != 2 or ids.size == 0 or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise InputError(
@@ -202,4 +215,5 @@ def _checked_ids(name: str, ids: Any, limit: int | None) -> Array:
         if lowest < 0 or highest >= limit:
             outside = lowest if lowest < 0 else highest
             raise InputError(f"{name} holds {outside}, and this model takes 0 to {limit - 1}.")
+    arguments.refuse_beyond_int32(name, ids)
     return jnp.asarray(ids, jnp.int32)
