@@ -16,6 +16,7 @@ from .data_files import DataFiles, find_files
 from .text import is_json_lines, looks_like_json_lines, python_manual, refuse_other_formats
 from .text_tokens import Text
 from .token_files import (
+    NANOGPT_TABLE,
     Description,
     OpenFile,
     StoredTokens,
@@ -176,10 +177,15 @@ def _allow_open_files(count: int) -> None:
 def _tokenizer_of(
     first: str, described: dict[str, Description], asked: Tokenizer | str | None
 ) -> Tokenizer | None:
-    """The one that was asked for, else the one in our own files, else nanoGPT's characters."""
+    """The one that was asked for, else the files' own. Ids mean nothing to another vocabulary."""
     tokenizer = None if asked is None or asked == "characters" else _named_tokenizer(asked)
-    for stored, path in {description.tokenizer: path for path, description in described.items()}.items():
-        own = Tokenizer.from_json(stored, quoted(path))
+    stored = {description.tokenizer: path for path, description in described.items()}
+    owners = {path: Tokenizer.from_json(text, quoted(path)) for text, path in stored.items()}
+    # A table that cannot be read matters only if no tokenizer stands in for it.
+    with contextlib.suppress(InputError) if tokenizer else contextlib.nullcontext():
+        if not owners and (characters := nanogpt_characters(Path(first).parent)):
+            owners[os.path.join(os.path.dirname(first), NANOGPT_TABLE)] = characters
+    for path, own in owners.items():
         tokenizer = tokenizer or own
         if own.backend.get_vocab() != tokenizer.backend.get_vocab():
             raise InputError(
@@ -187,7 +193,6 @@ def _tokenizer_of(
                 f"another, of {tokenizer.vocab_size:,} {tokenizer.kind}. Pass the text itself, or "
                 "--tokenizer None with files of one tokenizer."
             )
-    tokenizer = tokenizer or nanogpt_characters(Path(first).parent)
     if asked == "characters" and (tokenizer is None or tokenizer.kind != "characters"):
         raise InputError(
             f"The tokenizer is 'characters', but {quoted(first)} holds other tokens, or has no meta.pkl "

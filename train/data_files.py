@@ -16,7 +16,9 @@ from .metrics import METRICS_FILE
 from .text import TEXT_SUFFIXES, refuse_other_formats, suffix
 from .token_files import TOKEN_SUFFIXES
 
-_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])", re.IGNORECASE)
+# Latin letters and their accents, so that "Valéry" is one word. Chinese has no spaces to set "val" apart.
+_LETTER = r"[a-zÀ-ÖØ-öø-\u024f\u0300-\u036f\u1e00-\u1eff]"
+_VALIDATION = re.compile(rf"(?<!{_LETTER})(val|valid|validation)(?!{_LETTER})", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?[]")
 # The files that mark a run, a converted model, a tokenizer of transformers, and a virtual environment.
 _NOT_DATA = (
@@ -93,6 +95,12 @@ def _in_folder(data: str, folder: str) -> DataFiles:
                 f"Only the folder's {', '.join(TEXT_SUFFIXES)} files are read, and none like {quoted(other)}."
             )
         return texts
+    if below := next(iter(DataFiles(folder, ("**",), TOKEN_SUFFIXES)), None):
+        pattern = os.path.join(data, "**", f"*{os.path.splitext(below)[1]}")
+        raise InputError(
+            f"The folder {quoted(data)} has token files only in subfolders, such as {quoted(below)}. "
+            f"To read them all, pass --data {quoted(pattern)}."
+        )
     for path in others:
         refuse_other_formats(path)
     raise InputError(

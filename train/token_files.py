@@ -31,6 +31,7 @@ from jaxattn.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 OUR_SUFFIX = ".jtok"
+NANOGPT_TABLE = "meta.pkl"
 TOKEN_SUFFIXES = (".bin", OUR_SUFFIX)
 WRITING_TOKENS = (
     "If every id is below 65,536, write them with `ids.astype('<u2').tofile('train.bin')`. If not, give them "
@@ -47,6 +48,9 @@ _CHECKED_BYTES = 2**20  # at a time
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_DATES = range(20240101, 20241232)
+
+# Their headers would pass for tokens.
+_CONTAINERS = {b"\x93NUMPY": "`np.save`", b"PK\x03\x04": "`torch.save` or `np.savez`"}
 
 
 class Tokens(Protocol):
@@ -208,6 +212,9 @@ def _read_foreign(file: OpenFile, head: bytes) -> StoredTokens:
             )
     else:
         dtype, offset, count = np.dtype("<u2"), 0, size // 2
+        for start, writer in _CONTAINERS.items():
+            if head.startswith(start):
+                raise InputError(f"{name} seems to come from {writer}, not from `tofile`. {WRITING_TOKENS}")
         if size % 2:
             raise InputError(
                 f"{name} has an odd number of bytes, so it is not nanoGPT's 16-bit tokens. "
@@ -237,7 +244,7 @@ def _llmc_header(head: bytes) -> tuple[int, ...]:
 
 def nanogpt_characters(folder: Path) -> Tokenizer | None:
     """Return the character tokenizer in the meta.pkl that nanoGPT leaves beside its files, if any."""
-    if not (path := folder / "meta.pkl").is_file():
+    if not (path := folder / NANOGPT_TABLE).is_file():
         return None
     cure = "Pass a tokenizer.json with --tokenizer, or remove the file."
     try:
