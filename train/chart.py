@@ -108,14 +108,14 @@ def _draw_loss_scale(axes: Axes, scale: Curve, skipped: Curve) -> None:
 
 
 def _draw_throughput(axes: Axes, speed: Curve) -> None:
-    _draw_noisy(axes, speed, _GREEN, f"Median {np.median(speed.values):,.0f}")
+    _draw_noisy(axes, speed, _GREEN, f"Median {np.median(speed.values):,.0f}", rates=True)
     # A step that is read late makes the next one look many times too fast.
     axes.set(ylabel="Tokens/s", ylim=(0, max(1.25 * np.percentile(speed.values, 95), 1)))
     axes.yaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 2.5, 5]))
     axes.yaxis.set_major_formatter("{x:,.10g}")
 
 
-def _draw_noisy(axes: Axes, curve: Curve, color: str, label: str) -> None:
+def _draw_noisy(axes: Axes, curve: Curve, color: str, label: str, *, rates: bool = False) -> None:
     """A line of means over a pale trace of every value, so that a spike of one step stays in sight."""
     count = curve.steps.size
     if (rows := math.ceil(count / _MEANS)) > 1:
@@ -123,7 +123,7 @@ def _draw_noisy(axes: Axes, curve: Curve, color: str, label: str) -> None:
         extremes = np.column_stack([columns.greatest, columns.least]).ravel()
         axes.plot(columns.steps.repeat(2), extremes, color=color, alpha=0.25, linewidth=0.7)
         label += f" (line: means of {rows:,} steps)"
-    means = curve.stretches(rows)
+    means = curve.stretches(rows, rates=rates)
     axes.plot(means.steps, means.mean, color=color, marker="." if count <= 30 else "", label=label)
 
 

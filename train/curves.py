@@ -37,14 +37,19 @@ class Curve(NamedTuple):
         kept = np.isfinite(self.values)
         return Curve(self.steps[kept], self.values[kept])
 
-    def stretches(self, rows: int) -> Stretches:
-        """Summarise each `rows` values in turn."""
+    def stretches(self, rows: int, *, rates: bool = False) -> Stretches:
+        """Summarise each `rows` values in turn. The mean of `rates` is their work over their time."""
         starts = np.arange(0, self.steps.size, rows)
         counts = np.diff(starts, append=self.steps.size)
+        if rates and rows > 1:
+            with np.errstate(divide="ignore", over="ignore"):
+                mean = counts / np.add.reduceat(1 / abs(self.values), starts)
+        else:
+            mean = np.add.reduceat(self.values, starts) / counts
         return Stretches(
             steps=np.add.reduceat(self.steps, starts) / counts,
             least=np.minimum.reduceat(self.values, starts),
-            mean=np.add.reduceat(self.values, starts) / counts,
+            mean=mean,
             greatest=np.maximum.reduceat(self.values, starts),
         )
 
