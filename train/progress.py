@@ -1,6 +1,7 @@
 """Show a run's progress: a bar on a terminal, and a line now and then in a log."""
 
 import datetime
+import sys
 import time
 from types import TracebackType
 from typing import Self
@@ -15,10 +16,15 @@ from .metrics import Row, Throughput
 _SECONDS_BETWEEN_LINES = 10
 
 
+def bar_console() -> Console:
+    """FORCE_COLOR would make it interactive on a pipe, and rich ends the process when that pipe closes."""
+    return Console(force_interactive=None if sys.stdout.isatty() else False)
+
+
 class ProgressDisplay:
     def __init__(self, first_step: int, steps: int) -> None:
         self._steps = steps
-        console = Console()
+        console = bar_console()
         self._bar = Progress(
             BarColumn(bar_width=20),
             MofNCompleteColumn(),

@@ -80,6 +80,7 @@ def hold(folder: Path) -> Iterator[str]:
     with contextlib.ExitStack() as stack:
         try:
             _refuse_foreign(folder)
+            _refuse_hidden_checkpoints(folder)
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(lock)
             stale = [*folder.glob(f"{_MARKER_PREFIX}*"), *folder.glob(_JSON_DRAFTS)]
@@ -172,6 +173,18 @@ def _refuse_foreign(folder: Path) -> None:
             f"{quoted(folder)} is not a training run, and already holds {quoted(min(names))}. "
             "Choose a new or empty folder for --out."
         )
+
+
+def _refuse_hidden_checkpoints(folder: Path) -> None:
+    """They would count as none, and the run would begin again and drop its metrics."""
+    if os.path.lexists(root := runs.checkpoints_folder(folder)):
+        try:
+            os.listdir(root)
+        except OSError as error:
+            raise InputError(
+                f"The checkpoints in {quoted(root)} cannot be listed: {error.strerror}. Mend its "
+                "permissions, or if it is a link, bring back what it points to."
+            ) from error
 
 
 def _remove_marker(marker: Path) -> None:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rich import progress
-from rich.console import Console
 
 from jaxattn.checkpoints.files import quoted, read_chunks
 from jaxattn.cli.terminal import say
@@ -19,6 +18,7 @@ from jaxattn.tokenizer import Tokenizer
 
 from .data_files import DataFiles
 from .documents import check_end_id
+from .progress import bar_console
 from .text import Document, ending_with_a_line_end, is_json_lines, read_documents
 from .token_cache import cached_tokens
 from .token_files import FORMAT_VERSION, TokenFile, write_tokens
@@ -115,7 +115,7 @@ class Text:
 
     @contextlib.contextmanager
     def _progress(self, activity: str) -> Iterator[_OnRead]:
-        console = Console()
+        console = bar_console()
         if not console.is_interactive:
             yield lambda size: None
             return
