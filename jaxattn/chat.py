@@ -12,8 +12,9 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from jaxattn.checkpoints.files import quoted, read_json, read_text
+from jaxattn.checkpoints.files import read_json, read_text
 from jaxattn.errors import InputError
+from jaxattn.quoting import quoted
 
 TEMPLATE_FILE = "chat_template.jinja"
 SETTINGS_FILE = "tokenizer_config.json"

@@ -13,8 +13,9 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers import decoders, models, pre_tokenizers
 
-from jaxattn.checkpoints.files import MAX_JSON_BYTES, parse_json, quoted, read_text
+from jaxattn.checkpoints.files import MAX_JSON_BYTES, parse_json, read_text
 from jaxattn.errors import InputError
+from jaxattn.quoting import quoted
 
 TOKENIZER_FILE = "tokenizer.json"
 END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")

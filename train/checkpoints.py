@@ -13,11 +13,13 @@ import jax
 from orbax.checkpoint import v1 as ocp
 
 from jaxattn.checkpoints import runs
-from jaxattn.checkpoints.files import orbax_alias, orbax_misreads, quoted, sync
+from jaxattn.checkpoints.files import sync
+from jaxattn.checkpoints.orbax_paths import orbax_alias, orbax_misreads
 from jaxattn.checkpoints.store import orbax_errors, saving_context
 from jaxattn.cli.terminal import say
 from jaxattn.errors import InputError
 from jaxattn.model.weights import named_weights
+from jaxattn.quoting import quoted
 
 from .optimizer import from_stored_parts, stored_parts
 from .processes import failing_together, gather, is_leader, on_leader

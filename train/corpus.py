@@ -7,9 +7,10 @@ import os
 import resource
 from pathlib import Path
 
-from jaxattn.checkpoints.files import quoted, read_chunks, refuse_lfs_pointer
+from jaxattn.checkpoints.files import read_chunks, refuse_lfs_pointer
 from jaxattn.cli.terminal import say
 from jaxattn.errors import InputError
+from jaxattn.quoting import quoted
 from jaxattn.tokenizer import Tokenizer
 
 from .data_files import DataFiles, find_files

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxattn.checkpoints.files import quoted
 from jaxattn.errors import InputError
+from jaxattn.quoting import quoted
 
 from .metrics import METRICS_FILE, read_rows
 

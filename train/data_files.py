@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from jaxattn.checkpoints.files import quoted
 from jaxattn.cli.terminal import say
 from jaxattn.errors import InputError
+from jaxattn.quoting import quoted
 
 from .metrics import METRICS_FILE
 from .text import TEXT_SUFFIXES, refuse_other_formats, suffix

@@ -6,8 +6,8 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxattn.checkpoints.files import quoted
 from jaxattn.cli.terminal import say
+from jaxattn.quoting import quoted
 
 from .metrics import MetricsLog, Row
 

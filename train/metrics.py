@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxattn.checkpoints.files import quoted
 from jaxattn.errors import InputError
+from jaxattn.quoting import quoted
 
 METRICS_FILE = "metrics.jsonl"
 

@@ -8,11 +8,12 @@ from typing import Annotated
 
 import tyro
 
-from jaxattn.checkpoints.files import check_format_version, quoted, read_json, user_path
+from jaxattn.checkpoints.files import check_format_version, read_json, user_path
 from jaxattn.cli.extras import require
 from jaxattn.cli.parsing import parse
 from jaxattn.cli.terminal import say
 from jaxattn.errors import InputError
+from jaxattn.quoting import quoted
 
 from .metrics import METRICS_FILE
 

@@ -12,11 +12,11 @@ from typing import Any
 import filelock
 
 from jaxattn.checkpoints import runs
-from jaxattn.checkpoints.files import quoted
 from jaxattn.checkpoints.source import TOKENIZER_FILES, Source
 from jaxattn.cli.terminal import say
 from jaxattn.errors import InputError
 from jaxattn.model import GPTConfig
+from jaxattn.quoting import quoted
 from jaxattn.tokenizer import Tokenizer
 
 from .config import TrainConfig, flat_settings

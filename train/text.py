@@ -6,8 +6,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from jaxattn.checkpoints.files import decode_chunks, listed, parse_json, quoted, read_chunks
+from jaxattn.checkpoints.files import decode_chunks, parse_json, read_chunks
 from jaxattn.errors import InputError
+from jaxattn.quoting import listed, quoted
 
 from .token_files import WRITING_TOKENS
 

@@ -11,9 +11,10 @@ from typing import BinaryIO
 
 from rich import progress
 
-from jaxattn.checkpoints.files import quoted, read_chunks
+from jaxattn.checkpoints.files import read_chunks
 from jaxattn.cli.terminal import say
 from jaxattn.errors import InputError
+from jaxattn.quoting import quoted
 from jaxattn.tokenizer import Tokenizer
 
 from .data_files import DataFiles

@@ -10,9 +10,10 @@ from typing import BinaryIO
 
 import filelock
 
-from jaxattn.checkpoints.files import cache_folder, quoted
+from jaxattn.checkpoints.files import cache_folder
 from jaxattn.cli.terminal import say
 from jaxattn.errors import InputError
+from jaxattn.quoting import quoted
 
 from .token_files import OUR_SUFFIX, OpenFile, TokenFile, read_tokens
 

@@ -25,8 +25,9 @@ from typing import Any, BinaryIO, NamedTuple, NoReturn, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxattn.checkpoints.files import PathLike, check_format_version, quoted
+from jaxattn.checkpoints.files import PathLike, check_format_version
 from jaxattn.errors import InputError
+from jaxattn.quoting import quoted
 from jaxattn.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1

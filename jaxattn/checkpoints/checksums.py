@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from jaxattn.checkpoints.files import quoted
 from jaxattn.errors import CheckpointError
+from jaxattn.quoting import quoted
 
 _BLOCK_BYTES = 2**20
 # Others, such as a lack of permission, say nothing about the file's content.

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from jaxattn import dispatch
 from jaxattn.checkpoints import store
-from jaxattn.checkpoints.files import PathLike, quoted
+from jaxattn.checkpoints.files import PathLike
 from jaxattn.checkpoints.fp16 import Fp16Report, check_fp16
 from jaxattn.checkpoints.opening import open_source, open_tokenizer_files
 from jaxattn.checkpoints.source import Progress, Source, no_progress
@@ -24,6 +24,7 @@ from jaxattn.errors import CheckpointError, InputError
 from jaxattn.inference.checks import check_model
 from jaxattn.model.gpt import GPT
 from jaxattn.model.weights import abstract_model, named_weights, stored_dtype, with_weights
+from jaxattn.quoting import quoted
 from jaxattn.tokenizer import TOKENIZER_FILE, Tokenizer, whole_json
 
 _log = logging.getLogger("jaxattn")

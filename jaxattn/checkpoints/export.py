@@ -12,7 +12,7 @@ import safetensors.numpy
 from jaxattn.checkpoints.configs import CONFIG_FILE
 from jaxattn.checkpoints.conversion import Conversion
 from jaxattn.checkpoints.copying import copy_values
-from jaxattn.checkpoints.files import PathLike, quoted, write_json
+from jaxattn.checkpoints.files import PathLike, write_json
 from jaxattn.checkpoints.folders import whole_folder
 from jaxattn.checkpoints.fp16 import FP16_MAX, NEAR_LIMIT, Fp16Report, check_fp16
 from jaxattn.checkpoints.hf_export_config import to_transformers
@@ -22,6 +22,7 @@ from jaxattn.dtypes import float_dtype
 from jaxattn.errors import CheckpointError
 from jaxattn.model.config import GPTConfig
 from jaxattn.model.weights import is_norm
+from jaxattn.quoting import quoted
 from jaxattn.tokenizer import TOKENIZER_FILE
 
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")

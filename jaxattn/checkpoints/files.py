@@ -1,19 +1,18 @@
 """Files: read as people save them, and written whole or not at all."""
 
 import codecs
-import contextlib
 import io
 import itertools
 import json
 import os
 import re
-import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxattn.errors import CheckpointError
+from jaxattn.quoting import quoted
 
 PathLike = str | os.PathLike[str]
 
@@ -21,21 +20,6 @@ MAX_JSON_BYTES = 100 * 2**20  # just above safetensors' own limit for a header
 MAX_NESTING = 100
 LFS_POINTER = b"version https://git-lfs"
 _CHUNK_BYTES = 2**16
-# Orbax reads a path as a glob pattern, and TensorStore as UTF-8 in which a backslash is a slash.
-# Orbax's path class also takes /gs/a/b for the bucket gs://a/b, and likewise three other schemes.
-_MISREAD_BY_ORBAX = re.compile(r"[\[*?\\\ud800-\udfff]|gs:|\.__lock|^/(gs|s3|az|hf)(/|$)")
-
-
-def quoted(text: object) -> str:
-    """Quote a user's name or path for a message, with control characters spelled out."""
-    text = os.fspath(text) if isinstance(text, os.PathLike) else text
-    shown = repr(text)
-    return shown if len(shown) <= 400 else f"{shown[:200]}...{shown[-200:]}"
-
-
-def listed(names: Sequence[str], most: int = 3) -> str:
-    more = f" and {len(names) - most} more" if names[most:] else ""
-    return ", ".join(map(quoted, names[:most])) + more
 
 
 def user_path(path: object, role: str) -> Path:
@@ -44,21 +28,6 @@ def user_path(path: object, role: str) -> Path:
     if not isinstance(text, str) or not text or "\0" in text:
         raise CheckpointError(f"The {role} is {quoted(path)}. Give a path.")
     return Path(os.path.expanduser(text))
-
-
-def orbax_misreads(path: PathLike) -> bool:
-    return _MISREAD_BY_ORBAX.search(Path(path).as_posix()) is not None
-
-
-@contextlib.contextmanager
-def orbax_alias(folder: Path) -> Iterator[Path]:
-    """Yield a name for the absolute `folder` that Orbax takes literally: a link to it, if need be."""
-    if not orbax_misreads(folder):
-        yield folder
-        return
-    with tempfile.TemporaryDirectory(dir="/tmp" if orbax_misreads(tempfile.gettempdir()) else None) as links:
-        (link := Path(links) / "folder").symlink_to(folder, target_is_directory=True)
-        yield link
 
 
 def read_chunks(path: PathLike, on_read: Callable[[int], None] = lambda size: None) -> Iterator[bytes]:

@@ -7,8 +7,9 @@ import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jaxattn.checkpoints.files import PathLike, quoted, sync, user_path
+from jaxattn.checkpoints.files import PathLike, sync, user_path
 from jaxattn.errors import CheckpointError
+from jaxattn.quoting import quoted
 
 
 def check_destination(

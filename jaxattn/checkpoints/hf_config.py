@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from jaxattn.checkpoints.files import quoted
 from jaxattn.checkpoints.settings import Settings
 from jaxattn.errors import CheckpointError
 from jaxattn.model.config import MAX_LAYERS, Activation, GPTConfig
+from jaxattn.quoting import quoted
 
 ARCHITECTURES = {
     "gpt2": "GPT2LMHeadModel",

@@ -4,8 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from jaxattn.checkpoints.files import PathLike, quoted
+from jaxattn.checkpoints.files import PathLike
 from jaxattn.errors import CheckpointError
+from jaxattn.quoting import quoted
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_ENDINGS = (".json", ".safetensors", ".bin", ".pt", ".pth", ".ckpt")

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxattn.checkpoints.files import listed, quoted
 from jaxattn.checkpoints.formats.tensor import FLOATS, Shape, StoredTensor
 from jaxattn.checkpoints.layouts import GPT2, LAYOUTS, TITAN, Layout, Slot, slots
 from jaxattn.checkpoints.source import Piece, Source, Weight
 from jaxattn.errors import CheckpointError
 from jaxattn.model.config import GPTConfig
+from jaxattn.quoting import listed, quoted
 
 # DDP, torch.compile, FSDP and activation checkpointing put these into a name, at any depth.
 # qkv_linear is a level that newer torchtitan has around wq, wk and wv.

@@ -14,15 +14,7 @@ from jaxattn.checkpoints.configs import (
     read_config,
     with_generation_ids,
 )
-from jaxattn.checkpoints.files import (
-    PathLike,
-    check_format_version,
-    is_lfs_pointer,
-    listed,
-    quoted,
-    read_json,
-    user_path,
-)
+from jaxattn.checkpoints.files import PathLike, check_format_version, is_lfs_pointer, read_json, user_path
 from jaxattn.checkpoints.formats.dcp import METADATA_FILE
 from jaxattn.checkpoints.formats.detect import find_weights, read_checkpoint
 from jaxattn.checkpoints.layouts import TITAN
@@ -30,6 +22,7 @@ from jaxattn.checkpoints.matching import StateDict
 from jaxattn.checkpoints.settings import Settings
 from jaxattn.checkpoints.source import TOKENIZER_FILES, Source
 from jaxattn.errors import CheckpointError
+from jaxattn.quoting import listed, quoted
 from jaxattn.tokenizer import TOKENIZER_FILE
 
 # A repository often has the same weights in several formats, and only the first that it has is fetched.

@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxattn.checkpoints import checksums
-from jaxattn.checkpoints.files import PathLike, check_format_version, quoted, read_json, write_json
+from jaxattn.checkpoints.files import PathLike, check_format_version, read_json, write_json
 from jaxattn.errors import CheckpointError, InputError
+from jaxattn.quoting import quoted
 from jaxattn.tokenizer import TOKENIZER_FILE, Tokenizer
 
 if TYPE_CHECKING:

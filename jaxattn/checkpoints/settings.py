@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jaxattn.checkpoints.files import quoted
 from jaxattn.errors import CheckpointError, InputError
 from jaxattn.model.config import GPTConfig
+from jaxattn.quoting import quoted
 
 _REQUIRED: Any = object()
 _KINDS = {

@@ -19,23 +19,18 @@ import numpy as np
 from orbax.checkpoint import v1 as ocp
 
 from jaxattn.checkpoints import runs
-from jaxattn.checkpoints.files import (
-    PathLike,
-    check_format_version,
-    orbax_alias,
-    quoted,
-    read_json,
-    write_json,
-)
+from jaxattn.checkpoints.files import PathLike, check_format_version, read_json, write_json
 from jaxattn.checkpoints.folders import whole_folder
 from jaxattn.checkpoints.formats.tensor import FLOATS, StoredTensor, shard_path, truncated
 from jaxattn.checkpoints.layouts import slots
+from jaxattn.checkpoints.orbax_paths import orbax_alias
 from jaxattn.checkpoints.settings import Settings
 from jaxattn.checkpoints.source import TOKENIZER_FILES, Piece, Source, Weight
 from jaxattn.errors import CheckpointError
 from jaxattn.hardware import default_hardware
 from jaxattn.model.config import GPTConfig
 from jaxattn.model.gpt import part_names
+from jaxattn.quoting import quoted
 
 FORMAT_VERSION = 1
 MODEL_FILE = "jaxattn.json"

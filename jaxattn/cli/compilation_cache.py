@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 
-from jaxattn.checkpoints.files import cache_folder, quoted
+from jaxattn.checkpoints.files import cache_folder
 from jaxattn.cli.terminal import note
+from jaxattn.quoting import quoted
 
 _FAILURE = re.compile(r"Error (reading|writing) persistent compilation cache entry for '([\w.-]+)': (.*)")
 

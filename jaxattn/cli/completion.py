@@ -9,7 +9,7 @@ import jax
 
 from jaxattn import chat
 from jaxattn.checkpoints.conversion import plan_conversion
-from jaxattn.checkpoints.files import decode_chunks, quoted
+from jaxattn.checkpoints.files import decode_chunks
 from jaxattn.checkpoints.opening import open_source, open_tokenizer_files
 from jaxattn.checkpoints.source import Source
 from jaxattn.cli.compilation_cache import keep_compiled_programs
@@ -19,6 +19,7 @@ from jaxattn.dtypes import choose_dtype
 from jaxattn.errors import InputError
 from jaxattn.inference.generation import Request
 from jaxattn.inference.sampling import sampling_settings
+from jaxattn.quoting import quoted
 from jaxattn.tokenizer import TOKENIZER_FILE, Tokenizer
 
 if TYPE_CHECKING:

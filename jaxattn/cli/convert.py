@@ -35,11 +35,11 @@ def main(argv: list[str]) -> None:
     # These import JAX and Orbax, which --help should not wait for.
     from jaxattn.checkpoints import reporting
     from jaxattn.checkpoints.conversion import plan_conversion
-    from jaxattn.checkpoints.files import quoted
     from jaxattn.checkpoints.folders import check_destination
     from jaxattn.checkpoints.opening import open_source
     from jaxattn.checkpoints.store import MODEL_FILE
     from jaxattn.dtypes import choose_dtype
+    from jaxattn.quoting import quoted
 
     sources = (arguments.source, arguments.config)
     check_destination(arguments.dest, force=arguments.force, markers=(MODEL_FILE,), spare=sources)

@@ -32,9 +32,9 @@ def main(argv: list[str]) -> None:
     # These import JAX and Orbax, which --help should not wait for.
     from jaxattn.checkpoints import reporting
     from jaxattn.checkpoints.export import WEIGHT_FILES, export, plan_export
-    from jaxattn.checkpoints.files import quoted
     from jaxattn.checkpoints.folders import check_destination
     from jaxattn.checkpoints.opening import open_source
+    from jaxattn.quoting import quoted
 
     sources = (arguments.source, arguments.config)
     check_destination(arguments.dest, force=arguments.force, markers=WEIGHT_FILES, spare=sources)

@@ -20,8 +20,8 @@ import jaxattn
 from jaxattn import CheckpointError
 from jaxattn.checkpoints import runs, store
 from jaxattn.checkpoints.copying import copy_values
-from jaxattn.checkpoints.files import orbax_alias
 from jaxattn.checkpoints.opening import open_source
+from jaxattn.checkpoints.orbax_paths import orbax_alias
 from jaxattn.cli import convert, export, main
 from jaxattn.dtypes import choose_dtype
 from jaxattn.errors import InputError

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxattn.checkpoints.files import quoted, refuse_lfs_pointer
+from jaxattn.checkpoints.files import refuse_lfs_pointer
 from jaxattn.checkpoints.formats.nesting import choose_state_dict
 from jaxattn.checkpoints.formats.pickles import Record, Unpickler
 from jaxattn.checkpoints.formats.tensor import (
@@ -27,6 +27,7 @@ from jaxattn.checkpoints.formats.tensor import (
 )
 from jaxattn.checkpoints.formats.torch_save import read_lone_tensor
 from jaxattn.errors import CheckpointError
+from jaxattn.quoting import quoted
 
 METADATA_FILE = ".metadata"
 

@@ -5,7 +5,6 @@ import math
 import struct
 from pathlib import Path
 
-from jaxattn.checkpoints.files import quoted
 from jaxattn.checkpoints.formats.tensor import (
     FLOATS,
     Contents,
@@ -18,6 +17,7 @@ from jaxattn.checkpoints.formats.tensor import (
 )
 from jaxattn.errors import CheckpointError
 from jaxattn.model.config import MAX_LAYERS
+from jaxattn.quoting import quoted
 
 LLMC_MAGIC = 20240326
 

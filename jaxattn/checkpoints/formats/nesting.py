@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from jaxattn.checkpoints.files import quoted
 from jaxattn.errors import CheckpointError
+from jaxattn.quoting import quoted
 
 _USUAL_KEYS = ("", "state_dict", "model", "model_state_dict", "model_state", "module", "net")
 _OPTIMIZER = re.compile(r"(^|[._])(opt|optim|optimizers?)([._]|$)")

@@ -12,9 +12,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any, cast
 
-from jaxattn.checkpoints.files import quoted
 from jaxattn.checkpoints.formats.tensor import Window, truncated
 from jaxattn.errors import CheckpointError
+from jaxattn.quoting import quoted
 
 # The calls with which tensors and a training run's plain values are pickled. Any other is refused:
 # it stands for code, and without running it we cannot know what the file means.

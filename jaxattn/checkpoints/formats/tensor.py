@@ -15,8 +15,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jaxattn.checkpoints.files import quoted
 from jaxattn.errors import CheckpointError
+from jaxattn.quoting import quoted
 
 Shape = tuple[int, ...]
 

@@ -11,7 +11,6 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from jaxattn.checkpoints.files import quoted
 from jaxattn.checkpoints.formats.nesting import choose_state_dict
 from jaxattn.checkpoints.formats.pickles import PersistentId, Record, Unpickler, as_mapping, as_settings
 from jaxattn.checkpoints.formats.tensor import (
@@ -27,6 +26,7 @@ from jaxattn.checkpoints.formats.tensor import (
     view,
 )
 from jaxattn.errors import CheckpointError
+from jaxattn.quoting import quoted
 
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
