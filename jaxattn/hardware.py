@@ -31,7 +31,13 @@ def default_hardware() -> Hardware:
     """`jax.default_device`, else the first device."""
     device = jax.config.jax_default_device
     if device is None or isinstance(device, str):
-        device = jax.local_devices(backend=device)[0]
+        try:
+            device = jax.local_devices(backend=device)[0]
+        except (RuntimeError, AssertionError) as error:  # the second if JAX_PLATFORMS leaves no backend
+            raise InputError(
+                f"JAX cannot start a device: {str(error).rstrip('.') or 'none of JAX_PLATFORMS is here'}. "
+                "`jaxattn doctor` gives the cause, and JAX_PLATFORMS=cpu runs on the CPU."
+            ) from error
     return hardware_of(device)
 
 

@@ -1,7 +1,9 @@
 import os
+import re
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -59,6 +61,22 @@ def test_bad_input_exits_2_without_a_traceback(argv, message):
     assert result.returncode == 2
     assert f"error: {message}" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("platform", "argv", "cause"),
+    [
+        ("cuda", ["train"], "cuda|JAX_PLATFORMS is here"),
+        ("typo", ["convert", Path(__file__).parent / "formats/model_v1/model", "converted"], "typo"),
+    ],
+)
+def test_a_backend_that_cannot_start_is_named_with_a_cure(tmp_path, monkeypatch, platform, argv, cause):
+    monkeypatch.setenv("JAX_PLATFORMS", platform)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    result = jaxattn(*argv, cwd=tmp_path)
+    assert result.returncode == 2
+    assert re.search(f"error: JAX cannot start a device: .*({cause}).*JAX_PLATFORMS=cpu", result.stderr, re.S)
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize("words", [["--steps", "1\x1b[2J"], ["--x\x1b[2J"], ["--model.x\x1b[2J"]])

@@ -36,7 +36,7 @@ LAYERS = [
     ["jaxattn.attention", "jaxattn.arguments", "jaxattn.bias", "jaxattn.loss_scale", "jaxattn.vjp"],
     ["jaxattn.dispatch", "jaxattn.dtypes", "jaxattn.partitioning", "jaxattn.sharding"],
     ["jaxattn.hardware"],
-    ["jaxattn.errors"],
+    ["jaxattn.errors", "jaxattn.quoting"],
     ["pallas_kernels"],
 ]
 FAMILIES = {"hopper", "turing", "triton", "xla", "cudnn"}

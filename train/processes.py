@@ -13,6 +13,7 @@ from jax.experimental import multihost_utils
 
 from jaxattn.cli.terminal import say
 from jaxattn.errors import InputError
+from jaxattn.hardware import default_hardware
 
 from . import gpus
 from .config import ProcessConfig
@@ -35,6 +36,7 @@ def joined(flags: ProcessConfig) -> Iterator[None]:
             _connect(launch, taken)
             if not is_leader():
                 stack.enter_context(contextlib.redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
+        default_hardware()  # says why, if JAX cannot start
         yield
 
 

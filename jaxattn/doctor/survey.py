@@ -20,7 +20,8 @@ BATCH, LENGTH, HEADS = 4, 2048, 8
 
 def run(capability: tuple[int, int] | None) -> Iterator[Survey]:
     if capability is None:
-        hardware, present = current_hardware(), list(map(hardware_of, jax.local_devices()))
+        present = list(map(hardware_of, jax.local_devices()))  # first, so that JAX's own error is reported
+        hardware = current_hardware()
     else:
         hardware, present = hardware_with(capability), []
     problems = []
