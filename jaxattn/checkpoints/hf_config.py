@@ -77,7 +77,7 @@ def _family(settings: Settings) -> str:
 
 
 def take_activation(settings: Settings, key: str, default: str) -> Activation:
-    name = settings.take(key, str, default)
+    name = settings.assume(key, str, default)
     for activation, names in ACTIVATION_NAMES.items():
         if name in names:
             return activation
@@ -86,7 +86,10 @@ def take_activation(settings: Settings, key: str, default: str) -> Activation:
 
 def _gpt2(settings: Settings) -> dict[str, Any]:
     def size(key: str, default: int) -> int:
-        return settings.take(_GPT2_ALIASES[key], int, settings.take(key, int, default))
+        if (aliased := settings.take(_GPT2_ALIASES[key], int, None)) is None:
+            return settings.assume(key, int, default)
+        settings.take(key, int, None)
+        return aliased
 
     return {
         "vocab_size": settings.take("vocab_size", int, 50257),
@@ -96,7 +99,7 @@ def _gpt2(settings: Settings) -> dict[str, Any]:
         "width": size("n_embd", 768),
         "mlp_width": settings.take("n_inner", int, None),
         "activation": take_activation(settings, "activation_function", "gelu_new"),
-        "norm_eps": settings.take("layer_norm_epsilon", float, 1e-5),
+        "norm_eps": settings.assume("layer_norm_epsilon", float, 1e-5),
         "attention_scale": None if settings.take("scale_attn_weights", bool, True) else 1.0,
         "scale_attention_by_layer": settings.take("scale_attn_by_inverse_layer_idx", bool, False),
         "tie_embeddings": settings.take("tie_word_embeddings", bool, True),
@@ -125,13 +128,13 @@ def _llama(settings: Settings, family: str) -> dict[str, Any]:
         "vocab_size": settings.take("vocab_size", int, vocab),
         "context_length": context,
         "num_layers": layers,
-        "num_heads": settings.take("num_attention_heads", int, 32),
+        "num_heads": settings.assume("num_attention_heads", int, 32),
         "width": settings.take("hidden_size", int, 4096),
         "num_kv_heads": settings.take("num_key_value_heads", int, kv_heads, nullable=True),
         "head_dim": settings.take("head_dim", int, head_dim),
         "mlp_width": settings.take("intermediate_size", int, inner),
         "activation": take_activation(settings, "hidden_act", "silu"),
-        "norm_eps": settings.take("rms_norm_eps", float, 1e-6),
+        "norm_eps": settings.assume("rms_norm_eps", float, 1e-6),
         "qk_norm": family == "qwen3",
         "tie_embeddings": settings.take("tie_word_embeddings", bool, False),
         "attention_dropout": settings.take("attention_dropout", float, None) or None,
@@ -180,7 +183,7 @@ def _rope(settings: Settings, context: int) -> dict[str, Any]:
     theta = rope.take("rope_theta", float, settings.take("rope_theta", float, None))
     if theta is None and new.get("rope_theta", 10000) != 10000:
         raise CheckpointError(f"{settings.origin} has both rope_scaling and rope_parameters. Keep one.")
-    fields = {"rope_theta": 10000.0 if theta is None else theta}
+    fields = {"rope_theta": settings.assume("rope_theta", float, 10000.0) if theta is None else theta}
     for holder in (settings, rope):
         holder.require("partial_rotary_factor", 1)
     kind = rope.take("rope_type", str, rope.take("type", str, "default"))

@@ -136,6 +136,9 @@ def _open_foreign(weights: Path, given: Path | None) -> Source:
     notes = list(source.notes)
     if contents.skipped:
         notes.append(f"Skipped what lies beside the state dict: {listed(contents.skipped)}.")
+    if settings.assumed:
+        values = ", ".join(f"{key} = {value}" for key, value in settings.assumed.items())
+        notes.append(f"Not in the config, so taken at the defaults: {values}.")
     if settings.unused:
         notes.append(f"Unknown config keys, taken to have no effect: {listed(settings.unused, 20)}.")
     return dataclasses.replace(

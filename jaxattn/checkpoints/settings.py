@@ -40,6 +40,8 @@ class Settings:
         self._left = dict(values)
         self.unused: list[str] = []
         """The unknown keys that `finish` let pass."""
+        self.assumed: dict[str, Any] = {}
+        """The defaults that `assume` used."""
 
     def __contains__(self, key: str) -> bool:
         return key in self._left
@@ -61,6 +63,12 @@ class Settings:
         if not fits or (type(value) is int and abs(value) >= 2**63):
             raise CheckpointError(f"In {self.origin}, {key} is {quoted(value)}; it must be {_KINDS[kind]}.")
         return value
+
+    def assume(self, key: str, kind: type, default: Any) -> Any:
+        """`take` a key whose default may be wrong though every weight fits."""
+        if self._left.get(key) is None:
+            self.assumed[key] = default
+        return self.take(key, kind, default)
 
     def take_ids(self, key: str, default: int | None = None) -> tuple[int, ...]:
         """Return the token ids of a key that may hold one or several. Some tools write -1 for none."""

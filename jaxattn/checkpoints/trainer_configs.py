@@ -49,10 +49,10 @@ def from_titan(settings: Settings, stored_vocab_size: int | None) -> GPTConfig:
         "num_kv_heads": settings.take("n_kv_heads", int, None),
         "head_dim": settings.take("head_dim", int, None),
         "mlp_width": settings.take("hidden_dim", int, _titan_inner_width(settings, width)),
-        "norm_eps": settings.take("norm_eps", float, 1e-5),
+        "norm_eps": settings.assume("norm_eps", float, 1e-5),
         "sliding_window": settings.take("sliding_window", int, None),
         "tie_embeddings": _tied(settings, False),
-        "rope_theta": settings.take("rope_theta", float, 10000.0),
+        "rope_theta": settings.assume("rope_theta", float, 10000.0),
         "eos_ids": settings.take_ids("eos_id"),
         **_titan_rope_scaling(settings),
     }

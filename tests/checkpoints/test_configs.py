@@ -78,6 +78,13 @@ def test_keys_without_effect_pass_and_unknown_ones_are_reported(tmp_path):
     assert source.notes == ("Unknown config keys, taken to have no effect: 'unsloth_version'.",)
 
 
+def test_a_default_that_no_weight_can_check_is_reported(tmp_path):
+    source = open_source(copy_of(LLAMA, tmp_path, rope_parameters=DROP, rms_norm_eps=None))
+    assert (source.config.norm_eps, source.config.rope_theta) == (1e-6, 10000)
+    values = "rms_norm_eps = 1e-06, rope_theta = 10000.0"
+    assert source.notes == (f"Not in the config, so taken at the defaults: {values}.",)
+
+
 def test_transformers_4_and_5_spell_the_same_rope(tmp_path):
     rope = json.loads((source_of(LLAMA) / "config.json").read_text())["rope_parameters"]
     old = copy_of(LLAMA, tmp_path, rope_parameters=DROP, rope_theta=rope.pop("rope_theta"), rope_scaling=rope)
