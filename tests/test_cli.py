@@ -120,3 +120,53 @@ def test_a_cached_program_that_was_cut_short_is_replaced_without_a_word(tmp_path
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("Warning: a compiled program could not be kept") == 1
     assert "persistent compilation cache entry" not in result.stderr
+
+
+COMMAND = """
+import gc, signal, time
+from jaxattn import cli
+from jaxattn.cli.waiting import hide_orbax_tracebacks
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+def fail_in_the_collector(error):
+    gc.callbacks.append(lambda *_: (gc.callbacks.clear(), error()))
+    gc.collect()
+
+def press():
+    signal.raise_signal(signal.SIGINT)
+
+def throw(error):
+    raise error
+
+def command(argv):
+    hide_orbax_tracebacks()
+{}
+
+cli._dispatch = command
+cli.main([])
+"""
+
+
+def run_command(*lines):
+    program = COMMAND.format("\n".join(f"    {line}" for line in lines))
+    return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ("fail_in_the_collector(press)", "time.sleep(60)"),
+        ("try: press()", "except BaseException as cause: raise ImportError('an extension') from cause"),
+    ],
+    ids=["collector", "extension"],
+)
+def test_ctrl_c_ends_a_command_wherever_it_lands(lines):
+    result = run_command(*lines)
+    assert (result.returncode, result.stderr) == (130, "Interrupted.\n")
+
+
+@pytest.mark.parametrize(("message", "shown"), [("Event loop is closed", False), ("something else", True)])
+def test_of_dropped_errors_only_orbaxs_late_reads_are_hidden(message, shown):
+    result = run_command(f"fail_in_the_collector(lambda: throw(RuntimeError({message!r})))")
+    assert (result.returncode, message in result.stderr) == (0, shown)

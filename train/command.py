@@ -1,7 +1,6 @@
 """`jaxattn train`: a preset or a TOML file, then the flags on top of it."""
 
 import dataclasses
-import logging
 import os
 import tomllib
 from pathlib import Path
@@ -11,6 +10,7 @@ import tyro
 
 from jaxattn.cli.extras import require
 from jaxattn.cli.parsing import parse
+from jaxattn.cli.waiting import hide_orbax_tracebacks
 from jaxattn.errors import InputError
 
 from .config import TrainConfig, check_config
@@ -35,9 +35,7 @@ def main(argv: list[str]) -> None:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.92")
     from .run import train  # imports JAX, which takes seconds
 
-    # Orbax logs a failed save or load as hundreds of lines of tracebacks, and raises it too.
-    for name in ("absl", "asyncio"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
+    hide_orbax_tracebacks()
     train(config)
 
 

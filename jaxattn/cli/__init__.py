@@ -4,6 +4,7 @@ import os
 import sys
 from importlib.metadata import EntryPoint, entry_points, version
 
+from jaxattn.cli.interrupts import no_interrupt_lost
 from jaxattn.cli.terminal import note
 from jaxattn.errors import InputError
 
@@ -21,7 +22,8 @@ COMMANDS = {
 
 def main(argv: list[str] | None = None) -> None:
     try:
-        _dispatch(sys.argv[1:] if argv is None else argv)
+        with no_interrupt_lost():
+            _dispatch(sys.argv[1:] if argv is None else argv)
     except InputError as error:
         note(f"error: {error}")
         sys.exit(2)

@@ -14,7 +14,7 @@ from jaxattn.checkpoints.opening import open_source, open_tokenizer_files
 from jaxattn.checkpoints.source import Source
 from jaxattn.cli.compilation_cache import keep_compiled_programs
 from jaxattn.cli.terminal import note, printable
-from jaxattn.cli.waiting import orbax_log_hidden
+from jaxattn.cli.waiting import hide_orbax_tracebacks
 from jaxattn.dtypes import choose_dtype
 from jaxattn.errors import InputError
 from jaxattn.inference.generation import Request
@@ -32,25 +32,25 @@ def complete(arguments: "Arguments") -> None:
     """Everything is checked before a weight is read, and what can be before a download."""
     text = _checked_text(arguments)
     keep_compiled_programs()
-    with orbax_log_hidden():
-        source = open_source(arguments.source, arguments.config)
-        tokenizer, files = _tokenizer(arguments, source)
-        request = _request(arguments, text, source, tokenizer, files)
-        try:
-            dtype, _ = choose_dtype(arguments.dtype)
-            conversion = plan_conversion(source, dtype, keep_float32=arguments.keep_float32)
-            for warning in conversion.warnings:
-                note(f"Warning: {warning}")
-            model = conversion.load()
-            tokens = (int(steps[0, 0]) for steps in request.run(model, at_once=1))
-            _print_as_made(tokens, tokenizer, request, opening=None if arguments.chat else text)
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise InputError(
-                "The device has too little free memory for this model and its cache. Stop other programs "
-                "that use it, or choose a 16-bit --dtype, a shorter text or a smaller model."
-            ) from error
+    hide_orbax_tracebacks()
+    source = open_source(arguments.source, arguments.config)
+    tokenizer, files = _tokenizer(arguments, source)
+    request = _request(arguments, text, source, tokenizer, files)
+    try:
+        dtype, _ = choose_dtype(arguments.dtype)
+        conversion = plan_conversion(source, dtype, keep_float32=arguments.keep_float32)
+        for warning in conversion.warnings:
+            note(f"Warning: {warning}")
+        model = conversion.load()
+        tokens = (int(steps[0, 0]) for steps in request.run(model, at_once=1))
+        _print_as_made(tokens, tokenizer, request, opening=None if arguments.chat else text)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise InputError(
+            "The device has too little free memory for this model and its cache. Stop other programs "
+            "that use it, or choose a 16-bit --dtype, a shorter text or a smaller model."
+        ) from error
 
 
 def _checked_text(arguments: "Arguments") -> str:

@@ -7,7 +7,7 @@ import tyro
 
 from jaxattn.cli.parsing import parse
 from jaxattn.cli.terminal import say
-from jaxattn.cli.waiting import orbax_log_hidden, progress_bar
+from jaxattn.cli.waiting import hide_orbax_tracebacks, progress_bar
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +43,12 @@ def main(argv: list[str]) -> None:
 
     sources = (arguments.source, arguments.config)
     check_destination(arguments.dest, force=arguments.force, markers=(MODEL_FILE,), spare=sources)
-    with orbax_log_hidden():
-        source = open_source(*sources)
+    hide_orbax_tracebacks()
+    source = open_source(*sources)
     dtype, reason = choose_dtype(arguments.dtype)
     say(reporting.describe_source(source))
     say(f"Dtype: {dtype.name} ({reason}).")
-    with orbax_log_hidden(), progress_bar() as progress:
+    with progress_bar() as progress:
         conversion = plan_conversion(source, dtype, keep_float32=arguments.keep_float32, progress=progress)
         if findings := reporting.describe_conversion(conversion):
             say(findings)

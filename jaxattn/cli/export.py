@@ -7,7 +7,7 @@ import tyro
 
 from jaxattn.cli.parsing import parse
 from jaxattn.cli.terminal import say
-from jaxattn.cli.waiting import orbax_log_hidden, progress_bar
+from jaxattn.cli.waiting import hide_orbax_tracebacks, progress_bar
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +38,10 @@ def main(argv: list[str]) -> None:
 
     sources = (arguments.source, arguments.config)
     check_destination(arguments.dest, force=arguments.force, markers=WEIGHT_FILES, spare=sources)
-    with orbax_log_hidden():
-        source = open_source(*sources)
+    hide_orbax_tracebacks()
+    source = open_source(*sources)
     say(reporting.describe_source(source))
-    with orbax_log_hidden(), progress_bar() as progress:
+    with progress_bar() as progress:
         conversion = plan_export(source, arguments.dtype, progress)
         for warning in conversion.warnings:
             say(f"Warning: {warning}")

@@ -2,23 +2,27 @@
 
 import contextlib
 import logging
+import sys
 from collections.abc import Callable, Iterator
 
 import rich.console
 import rich.progress
 
 
-@contextlib.contextmanager
-def orbax_log_hidden() -> Iterator[None]:
-    """Each of Orbax's threads and tasks logs a traceback of the one failure that the command reports."""
-    were_disabled = {logger: logger.disabled for logger in map(logging.getLogger, ("absl", "asyncio"))}
-    for logger in were_disabled:
-        logger.disabled = True
-    try:
-        yield
-    finally:
-        for logger, was_disabled in were_disabled.items():
-            logger.disabled = was_disabled
+def hide_orbax_tracebacks() -> None:
+    """Each of Orbax's threads and tasks reports the one failure that the command explains.
+
+    Some do so after Orbax has raised, so this lasts as long as the process.
+    """
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    report = sys.unraisablehook
+
+    def unless_a_late_read(dropped: "sys.UnraisableHookArgs") -> None:
+        if not (dropped.exc_type is RuntimeError and str(dropped.exc_value) == "Event loop is closed"):
+            report(dropped)
+
+    sys.unraisablehook = unless_a_late_read
 
 
 @contextlib.contextmanager
