@@ -139,9 +139,11 @@ def ending_with_a_line_end(document: Document) -> Document:
 
 
 def python_manual() -> str:
-    """About 500 KB of English that every Python has: the topics of its `help()`."""
+    """Over 400 KB of English that every Python has: the topics of its `help()`."""
     try:
         from pydoc_data.topics import topics
     except ImportError as error:
         raise InputError("This Python was installed without pydoc_data. Pass a text with --data.") from error
-    return "\n".join(topics.values())
+    # A small model that starts on a table, a rule or padding may never leave it in its sample.
+    prose = re.sub(r"(?m)^ *(?:[|+].*|[-=*~^ ]{4,})\n", "", "\n".join(topics.values()))
+    return re.sub(" {5,}", "    ", prose)

@@ -281,9 +281,10 @@ def test_llmc_shards_of_both_widths_lose_their_end_to_validation(tmp_path):
     assert (corpus.tokenizer, corpus.largest_id()) == (None, 128000)
 
 
-def test_the_default_text_is_english():
-    corpus = load("pydoc")
-    assert texts(corpus)[0].count(" the ") > 2000
+def test_the_default_text_is_english_without_tables_or_rules():
+    text = texts(load("pydoc"))[0]
+    assert text.count(" the ") > 2000
+    assert not any(character * 20 in text for character in " *=-~")
 
 
 def test_a_batch_depends_on_the_seed_and_the_step_alone():
