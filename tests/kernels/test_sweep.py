@@ -162,9 +162,10 @@ def test_the_two_references_agree():
     call |= {"bias": reference.draw((1, 4, 1, 40), F32, 5), "sinks": reference.draw((4,), F32, 6)}
     call |= {"logits_soft_cap": 2.0, "query_offset": -2, "query_seq_lengths": np.array([30, 20])}
     cotangents = reference.cotangents_for(call["query"])
-    (exact, rounded), (want, plain) = (
-        module.references(*jax.device_get((call, cotangents))) for module in (host_reference, reference)
-    )
+    with jax.default_device(jax.devices("cpu")[0]):  # on a GPU, XLA leaves some of the roundings out
+        (exact, rounded), (want, plain) = (
+            module.references(*jax.device_get((call, cotangents))) for module in (host_reference, reference)
+        )
     for name, x in want.items():
         np.testing.assert_allclose(exact[name], x, atol=1e-6, err_msg=name)
         errors = [

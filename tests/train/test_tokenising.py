@@ -112,8 +112,8 @@ def test_a_larger_text_takes_no_more_memory(tmp_path, kind):
                     (folder / f"{index}.txt").write_text(line[:4000], "utf-8")
         elif kind == "tokens":
             np.ones(times * 2**21, np.uint16).tofile(path)
-        elif kind == "subwords":  # a batch fills only in the first million characters
-            path.write_text(line * (100 if times == 1 else 300), "utf-8")
+        elif kind == "subwords":  # memory levels off only after several batches of a million characters
+            path.write_text(line * (300 if times == 1 else 900), "utf-8")
         else:
             row = json.dumps({"text": line}) + "\n" if kind == "lines" else line
             path.write_text(row * 60 * times, "utf-8")
