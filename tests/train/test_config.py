@@ -57,6 +57,7 @@ def test_toml_as_editors_save_it(tmp_path, encoding, newline):
         ("[optimizer]\nbeta3 = 0.5", "'optimizer.beta3' is an unknown key"),
         ("learning_rate = 0.1", "belongs under [optimizer]"),
         ("[optimizer]\nsteps = 3", "belongs at the top"),
+        ("[model]\nsteps = 3", "'model.steps' is an unknown key. It belongs at the top"),
         ('steps = "3"', "steps is '3'; it must be a whole number"),
         ("steps = true", "steps is True; it must be a whole number"),
         ('dtype = "fp16"', "one of auto, float32, bfloat16, float16"),
