@@ -170,3 +170,16 @@ def test_ctrl_c_ends_a_command_wherever_it_lands(lines):
 def test_of_dropped_errors_only_orbaxs_late_reads_are_hidden(message, shown):
     result = run_command(f"fail_in_the_collector(lambda: throw(RuntimeError({message!r})))")
     assert (result.returncode, message in result.stderr) == (0, shown)
+
+
+def test_ctrl_c_while_numpy_loads_gives_no_traceback(tmp_path):
+    program = """
+import signal, sys
+from jaxattn import cli
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(lambda event, about: (event, *about[:1]) == ("import", "numpy._core.numeric") and press())
+press = lambda: signal.raise_signal(signal.SIGINT)
+cli.main(["train", "--steps", "1"])
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (130, "Interrupted.\n")
