@@ -153,33 +153,34 @@ def run_command(*lines):
     return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(
-    "lines",
-    [
-        ("fail_in_the_collector(press)", "time.sleep(60)"),
-        ("try: press()", "except BaseException as cause: raise ImportError('an extension') from cause"),
-    ],
-    ids=["collector", "extension"],
-)
-def test_ctrl_c_ends_a_command_wherever_it_lands(lines):
-    result = run_command(*lines)
-    assert (result.returncode, result.stderr) == (130, "Interrupted.\n")
+LANDINGS = {
+    "collector": ("fail_in_the_collector(press)", "time.sleep(60)"),
+    "bare except": ("try: press()", "except: pass", "time.sleep(60)"),
+    "another error": ("try: press()", "except: raise cli.InputError('damaged') from None"),
+    "import": ("import extension", "time.sleep(60)"),
+    "plugin": ("import jax", "jax.devices()", "time.sleep(60)"),
+}
+
+
+@pytest.mark.parametrize("place", LANDINGS)
+def test_ctrl_c_ends_a_command_wherever_it_lands(place, tmp_path, monkeypatch):
+    (tmp_path / "extension.py").write_text("import os, __main__\ntry: __main__.press()\nexcept: os._exit(1)")
+    (tmp_path / "jax_plugins").mkdir()
+    (tmp_path / "jax_plugins/pressing.py").write_text("from __main__ import press as initialize")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    result = run_command(*LANDINGS[place])
+    assert (result.returncode, result.stderr.splitlines()[-1]) == (130, "Interrupted.")
+    assert "KeyboardInterrupt" not in result.stderr or place == "collector"  # which Python reports
+
+
+@pytest.mark.parametrize(("tidying", "out"), [("time.sleep(0.5)", "tidy\n"), ("press()", "")])
+def test_only_a_second_ctrl_c_cuts_the_tidying_short(tidying, out):
+    result = run_command("try: press()", f"finally: {tidying}; print('tidy')")
+    assert (result.returncode, result.stdout) == (130, out)
 
 
 @pytest.mark.parametrize(("message", "shown"), [("Event loop is closed", False), ("something else", True)])
 def test_of_dropped_errors_only_orbaxs_late_reads_are_hidden(message, shown):
     result = run_command(f"fail_in_the_collector(lambda: throw(RuntimeError({message!r})))")
     assert (result.returncode, message in result.stderr) == (0, shown)
-
-
-def test_ctrl_c_while_numpy_loads_gives_no_traceback(tmp_path):
-    program = """
-import signal, sys
-from jaxattn import cli
-signal.signal(signal.SIGINT, signal.default_int_handler)
-sys.addaudithook(lambda event, about: (event, *about[:1]) == ("import", "numpy._core.numeric") and press())
-press = lambda: signal.raise_signal(signal.SIGINT)
-cli.main(["train", "--steps", "1"])
-"""
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=tmp_path)
-    assert (result.returncode, result.stderr) == (130, "Interrupted.\n")

@@ -44,8 +44,6 @@ def _dispatch(argv: list[str]) -> None:
         print(f"jaxattn {version('jaxattn')}")
     elif argv[0] in commands:
         _quiet_cuda_without_a_gpu()
-        if not {"-h", "--help"} & set(argv):
-            import numpy  # noqa: F401  (loaded by jaxlib, it would turn Ctrl-C into a traceback)
         commands[argv[0]].load()(argv[1:])
     else:
         raise InputError(f"{argv[0]!r} is not a command. Choose one of: {', '.join(commands)}.")
