@@ -10,7 +10,6 @@ import tyro
 
 from jaxattn.cli.extras import require
 from jaxattn.cli.parsing import parse
-from jaxattn.cli.waiting import hide_orbax_tracebacks
 from jaxattn.errors import InputError
 
 from .config import TrainConfig, check_config
@@ -33,7 +32,10 @@ def main(argv: list[str]) -> None:
     # JAX takes three quarters of a GPU by default, and a trainer has the card to itself.
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.92")
-    from .run import train  # imports JAX, which takes seconds
+    # These import rich and JAX, which --help should not wait for.
+    from jaxattn.cli.waiting import hide_orbax_tracebacks
+
+    from .run import train
 
     hide_orbax_tracebacks()
     train(config)

@@ -21,7 +21,6 @@ _MAX_BYTES = 2**20
 _DEEP_KEY = re.compile(
     rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_NESTING}}}"""
 )
-_AT_THE_TOP = "It belongs at the top of the file, above the first [section]."
 _TYPE_NAMES = {
     bool: "true or false",
     int: "a whole number",
@@ -65,9 +64,10 @@ def read_config(source: str) -> TrainConfig:
         raise too_deep
     try:
         config = _section(TrainConfig, table, prefix="")
+        top_keys = vars(config)
         for key in config.model:  # its other keys are checked once JAX is imported
-            if key in typing.get_type_hints(TrainConfig):
-                raise InputError(f"'model.{key}' is an unknown key. {_AT_THE_TOP}")
+            if key in top_keys:
+                raise InputError(f"'model.{key}' is an unknown key. {_cure_for_unknown(key, top_keys)}")
     except InputError as error:
         raise InputError(f"In {source!r}: {error}") from error
     return config
@@ -101,7 +101,7 @@ def _typed(key: str, value: Any, kind: Any) -> Any:
 def _cure_for_unknown(key: str, known: Collection[str]) -> str:
     for name, kind in typing.get_type_hints(TrainConfig).items():
         if name == key:
-            return _AT_THE_TOP
+            return "It belongs at the top of the file, above the first [section]."
         if dataclasses.is_dataclass(kind) and key in typing.get_type_hints(kind):
             return f"It belongs under [{name}]."
     return _suggest(key, known, "keys")

@@ -1,6 +1,7 @@
 """What a command shows, and hides, while it reads or writes a model."""
 
 import contextlib
+import functools
 import logging
 import sys
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ import rich.console
 import rich.progress
 
 
+@functools.cache  # one hook, however many commands a process runs
 def hide_orbax_tracebacks() -> None:
     """Each of Orbax's threads and tasks reports the one failure that the command explains.
 
