@@ -88,12 +88,22 @@ PEAK = """
 import re, sys
 from jaxattn_train.corpus import load_corpus
 from jaxattn_train.batches import TrainingBatches
-for data in sys.argv[2:]:
-    corpus = load_corpus(data, sys.argv[1], 0.1)
-    corpus.summary(), corpus.largest_id()
-    TrainingBatches(corpus.train, batch_size=2000, length=8, seed=0).at(1)
-    print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], file=sys.stderr)
+corpus = load_corpus(sys.argv[2], sys.argv[1], 0.1)
+corpus.summary(), corpus.largest_id()
+TrainingBatches(corpus.train, batch_size=2000, length=8, seed=0).at(1)
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
+
+
+def peak_kib(tokenizer, data):
+    """In a process of its own: a second load in one process peaks 3 MiB higher, whatever its size."""
+    environment = os.environ | {
+        "XDG_CACHE_HOME": str(data.parent),
+        "TOKENIZERS_PARALLELISM": "false",
+        "MALLOC_MMAP_THRESHOLD_": str(2**17),  # left to move, it makes glibc keep freed memory by chance
+    }
+    command = [sys.executable, "-c", PEAK, tokenizer, data]
+    return int(subprocess.check_output(command, env=environment).split()[-1])
 
 
 @pytest.mark.slow
@@ -118,7 +128,5 @@ def test_a_larger_text_takes_no_more_memory(tmp_path, kind):
             row = json.dumps({"text": line}) + "\n" if kind == "lines" else line
             path.write_text(row * 60 * times, "utf-8")
     tokenizer = {"characters": "characters", "subwords": tmp_path}.get(kind, "bytes")
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "TOKENIZERS_PARALLELISM": "false"}
-    command = [sys.executable, "-c", PEAK, tokenizer, *paths]
-    small, large = subprocess.run(command, env=environment, capture_output=True, check=True).stderr.split()
-    assert int(large) - int(small) < 4 * 1024  # KiB
+    small, large = (peak_kib(tokenizer, path) for path in paths)
+    assert large - small < 4 * 1024
