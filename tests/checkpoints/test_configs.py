@@ -111,7 +111,9 @@ def test_a_byte_order_mark_and_crlf_change_nothing(encoding, tmp_path):
     assert open_source(source).config == open_source(source_of("llama_gqa_sharded")).config
 
 
-@pytest.mark.parametrize("text", ["", "{", "[]", '{"n_embd": 60, "n_embd": 6}', "[" * 100_000])
+@pytest.mark.parametrize(
+    "text", ["", "{", "[]", '{"n_embd": 60, "n_embd": 6}', pytest.param("[" * 100_000, id="deeply nested")]
+)
 def test_a_broken_config_is_named(text, tmp_path):
     source = copy_of(GPT2, tmp_path)
     (source / "config.json").write_text(text)
