@@ -134,8 +134,11 @@ def _query_key_value(query: Any, key: Any, value: Any) -> tuple[jax.Array, jax.A
             f"query, key and value have dtypes {query.dtype}, {key.dtype} and {value.dtype}; "
             "cast them to one dtype."
         )
-    if key.shape != value.shape:
-        raise InputError(f"key has shape {key.shape} and value {value.shape}; give them the same shape.")
+    if key.shape[:3] != value.shape[:3]:
+        raise InputError(
+            f"key has shape {key.shape} and value {value.shape}; "
+            "give them the same shape, but for the head dim."
+        )
     for axis, what in ((0, "batch size"), (3, "head dim")):
         if query.shape[axis] != key.shape[axis]:
             raise InputError(

@@ -65,6 +65,12 @@ def decode_attention(
             f"query holds {queries} tokens a row, and decode_attention takes 1 to {MAX_QUERIES}; "
             "use dot_product_attention with is_causal, query_offset and key_value_seq_lengths."
         )
+    if inputs.value.shape != inputs.key.shape:
+        raise InputError(
+            f"key_cache has head dim {inputs.key.shape[3]} and value_cache {inputs.value.shape[3]}, and "
+            "decode_attention takes only equal ones; use dot_product_attention with is_causal, query_offset "
+            "and key_value_seq_lengths."
+        )
     if lengths is None:
         raise InputError("lengths is None; pass [batch] integers, the number of slots that each row uses.")
     checked = arguments.lengths("lengths", lengths, batch, inputs.key.shape[1])

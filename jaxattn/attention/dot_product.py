@@ -49,7 +49,7 @@ def dot_product_attention(
     *,
     return_residual: Literal[False] = False,
     **options: Unpack[_Keywords],
-) -> Float[Array, "*batch queries heads dim"]: ...
+) -> Float[Array, "*batch queries heads value_dim"]: ...
 @overload
 def dot_product_attention(
     query: ArrayLike,
@@ -60,7 +60,7 @@ def dot_product_attention(
     *,
     return_residual: Literal[True],
     **options: Unpack[_Keywords],
-) -> tuple[Float[Array, "*batch queries heads dim"], Float[Array, "*batch queries heads"]]: ...
+) -> tuple[Float[Array, "*batch queries heads value_dim"], Float[Array, "*batch queries heads"]]: ...
 @overload
 def dot_product_attention(
     query: ArrayLike,
@@ -105,7 +105,7 @@ def dot_product_attention(
     Args:
         query: [batch, queries, heads, dim] in float32, bfloat16 or float16. The batch axis is optional.
         key: [batch, keys, kv_heads, dim]; `heads` is a multiple of `kv_heads`.
-        value: like `key`.
+        value: [batch, keys, kv_heads, value_dim]. The output has its head dim, which may differ from `dim`.
         bias: added to the logits; broadcasts to [batch, heads, queries, keys].
         mask: booleans that broadcast likewise, True where a key is visible.
         scale: 1 / sqrt(dim) by default. May be traced.
@@ -205,7 +205,7 @@ def refuse_unknown(options: dict[str, Any]) -> None:
 
 
 def attend(call: Call, request: dispatch.Request, shape: tuple[int, ...], *, return_residual: bool) -> Any:
-    """Runs a parsed call, and gives its output the `shape` that the caller's query had."""
+    """Runs a parsed call, and gives its output the leading axes of `shape`, that of the caller's query."""
     shard = sharding.one_shard(call.inputs, call.masks)
     needs_lse = return_residual or call.sinks is not None
     reasons = dispatch.refusals(*shard, call.options, request, needs_lse=needs_lse)
@@ -226,5 +226,5 @@ def attend(call: Call, request: dispatch.Request, shape: tuple[int, ...], *, ret
 
 
 def as_returned(result: Result, shape: tuple[int, ...], *, return_residual: bool) -> Any:
-    out = result[0].reshape(shape)
+    out = result[0].reshape(*shape[:-1], result[0].shape[-1])
     return (out, result[1].swapaxes(1, 2).reshape(shape[:-1])) if return_residual else out

@@ -38,7 +38,7 @@ def flax_attention(
     qk_attn_weights_einsum: Any = None,
     attn_weights_value_einsum: Any = None,
     **options: Any,
-) -> Float[Array, "*batch queries heads dim"]:
+) -> Float[Array, "*batch queries heads value_dim"]:
     """An `attention_fn` for `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
     It differs from Flax's own in that a query that sees no key gives 0, and in the dropout pattern.
@@ -46,7 +46,7 @@ def flax_attention(
     Args:
         query: [batch..., queries, heads, dim].
         key: [batch..., keys, kv_heads, dim].
-        value: like `key`.
+        value: [batch..., keys, kv_heads, value_dim].
         bias: broadcasts to [batch..., heads, queries, keys].
         mask: likewise, of any dtype; 0 hides a key.
         broadcast_dropout: all batch rows and heads share one pattern.

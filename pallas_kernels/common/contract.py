@@ -1,7 +1,8 @@
 """What every attention family takes and gives.
 
-Query, key, value and out are [batch, length, heads, dim]; lse is float32 [batch, heads, length] in
-natural log. Every traced operand leads with the batch axis, so a call can be cut or joined along it.
+Query, key, value and out are [batch, length, heads, dim], where value and out may have a dim of their own;
+lse is float32 [batch, heads, length] in natural log. Every traced operand leads with the batch axis, so a
+call can be cut or joined along it.
 """
 
 import dataclasses
@@ -87,6 +88,10 @@ class Inputs(NamedTuple):
     value: jax.Array
     bias: jax.Array | None = None  # broadcastable to [batch, heads, queries, keys]
 
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return *self.query.shape[:-1], self.value.shape[-1]
+
 
 class Outputs(NamedTuple):
     """Of a forward pass. A remainder is what an array lost to rounding."""
@@ -106,7 +111,7 @@ class Upstream(NamedTuple):
     out: jax.Array | None = None  # None where `d_lse` already holds all of -delta
     out_remainder: jax.Array | None = None
     lse_remainder: jax.Array | None = None
-    centre: Any = None  # of each query head's keys: [batch, heads, dim], from `centring.with_centre`
+    centre: Any = None  # of each query head's keys: [batch, heads, key dim], from `centring.with_centre`
     centre_slope: jax.Array | None = None  # `Options.has_slope`'s there: float32 [batch, heads, length]
 
 

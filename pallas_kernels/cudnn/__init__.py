@@ -12,7 +12,7 @@ from pallas_kernels.common.contract import Inputs, Masks, Options, Strategy
 
 
 def refusal(inputs: Inputs, masks: Masks, options: Options) -> str | None:
-    capability, (query, key, _, bias) = options.hardware.capability, inputs
+    capability, (query, key, value, bias) = options.hardware.capability, inputs
     (_, queries, _, dim), keys = query.shape, key.shape[1]
     if capability is None or capability < (8, 0):
         return "it needs an NVIDIA GPU of compute capability 8.0 or more"
@@ -20,6 +20,8 @@ def refusal(inputs: Inputs, masks: Masks, options: Options) -> str | None:
         return f"it takes bfloat16 and float16, not {query.dtype}"
     if dim % 8 or dim > (256 if capability[0] == 9 else 128):
         return f"it takes head dims that are multiples of 8, up to 256 on 9.x and else 128, not {dim}"
+    if value.shape[3] != dim:
+        return f"JAX's call of it takes only values of the keys' head dim, {dim}, not {value.shape[3]}"
     if (largest := max(x.size for x in jax.tree.leaves((inputs, masks.dense)))) >= 2**31:
         return f"it takes fewer than 2**31 elements an array, not {largest}"
     absent = {
@@ -30,8 +32,8 @@ def refusal(inputs: Inputs, masks: Masks, options: Options) -> str | None:
         "score_mod": options.mods.score,
         "mask_mod": options.mods.mask,
     }
-    for name, value in absent.items():
-        if value is not None:
+    for name, given in absent.items():
+        if given is not None:
             return f"it takes no {name}"
     if options.scale <= 0:
         return f"it takes a positive scale, not {options.scale}"

@@ -42,7 +42,7 @@ def output_types(
 ) -> Outputs:
     """Of a forward kernel, which writes lse in whole tiles."""
     batch, queries, heads, _ = inputs.query.shape
-    out: Any = jax.ShapeDtypeStruct(inputs.query.shape, out_dtype)
+    out: Any = jax.ShapeDtypeStruct(inputs.out_shape, out_dtype)
     lse: Any = jax.ShapeDtypeStruct((batch, heads, queries + -queries % tile_rows), jnp.float32)
     return Outputs(
         out, lse, out if with_remainder else None, lse if adds_to_logits(inputs, options) else None

@@ -38,6 +38,8 @@ def _operand_refusal(query: jax.Array, key: jax.Array, hardware: Hardware) -> st
 
 
 def refusal(inputs: Inputs, masks: Masks, options: Options) -> str | None:
+    if inputs.value.shape[3] != inputs.key.shape[3]:
+        return "it takes no value with a head dim of its own"
     if reason := _operand_refusal(inputs.query, inputs.key, options.hardware) or options.mods.refusal():
         return reason
     for name, x in (("bias", inputs.bias), ("mask", masks.dense)):

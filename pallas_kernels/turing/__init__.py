@@ -27,6 +27,8 @@ def _operand_refusal(query: jax.Array, others: list[jax.Array], hardware: Hardwa
 
 
 def refusal(inputs: Inputs, masks: Masks, options: Options) -> str | None:
+    if inputs.value.shape[3] != inputs.key.shape[3]:
+        return "it takes no value with a head dim of its own"
     return _operand_refusal(inputs.query, jax.tree.leaves(inputs), options.hardware) or options.mods.refusal()
 
 

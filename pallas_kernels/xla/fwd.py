@@ -18,8 +18,8 @@ class OnlineSoftmax(NamedTuple):
     row_sum: jax.Array
 
     @classmethod
-    def empty(cls, query: jax.Array) -> "OnlineSoftmax":
-        zeros = jnp.zeros_like(query, jnp.float32)  # sharded as the query is
+    def empty(cls, out: jax.Array) -> "OnlineSoftmax":
+        zeros = jnp.zeros_like(out, jnp.float32)  # sharded alike
         return cls(zeros, zeros[..., 0] - jnp.inf, zeros[..., 0])
 
     def update(self, logits: jax.Array, times_values: Callable[[jax.Array], jax.Array]) -> "OnlineSoftmax":
@@ -46,13 +46,14 @@ def forward(
                 lambda weights: tiles.product("bhgqk,bhkd->bhgqd", tiles.drop(weights, rows, columns), value),
             )
 
-        softmax = tiles.over_visible_keys(rows, accumulate, OnlineSoftmax.empty(rows.read(tiles.query)))
+        softmax = tiles.over_visible_keys(rows, accumulate, OnlineSoftmax.empty(rows.read(result.out)))
         out, remainder = out_and_remainder(softmax.out(options.dropout_rate), out_dtype)
         lse, lse_remainder = lse_and_remainder(softmax.row_max, jnp.log(softmax.row_sum))
         block = out, lse, remainder, lse_remainder
         return Outputs._make(x if x is None else rows.write(x, y) for x, y in zip(result, block, strict=True))
 
-    out, lse = jnp.zeros_like(tiles.query, out_dtype), jnp.zeros_like(tiles.query[..., 0], jnp.float32)
+    lse = jnp.zeros_like(tiles.query[..., 0], jnp.float32)  # sharded as the query is
+    out = jnp.broadcast_to(lse[..., None].astype(out_dtype), (*lse.shape, inputs.value.shape[3]))
     empty = Outputs(
         out, lse, out if with_remainder else None, lse if adds_to_logits(inputs, options) else None
     )

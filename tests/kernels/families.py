@@ -44,10 +44,11 @@ def within_scope(family, call):
     """`turing` must refuse wide heads and the backwards that it lacks. It gets the nearest call instead."""
     if family != "turing":
         return call
-    if (dim := dim_for(family, wanted := call["query"].shape[-1])) != wanted:
-        with pytest.raises(jaxattn.UnsupportedError, match=f"turing: .*up to {TURING_DIM}, not {wanted}"):
-            jaxattn.dot_product_attention(**call, implementation=family)
-        call = call | {name: call[name][..., :dim] for name in ("query", "key", "value")}
+    for names in (("query", "key"), ("value",)):
+        if (dim := dim_for(family, wanted := call[names[0]].shape[-1])) != wanted:
+            with pytest.raises(jaxattn.UnsupportedError, match=f"turing: .*up to {TURING_DIM}, not {wanted}"):
+                jaxattn.dot_product_attention(**call, implementation=family)
+            call = call | {name: call[name][..., :dim] for name in names}
     if reason := jaxattn.explain(**call, implementation="xla").rejected.get(family):
         assert reason == f"it has no {call.get('backward')} backward for this call"
         call = call | {"backward": "deterministic"}

@@ -41,7 +41,7 @@ def check(family, mods, parameters=None, attend=jaxattn.dot_product_attention, *
     """`mods(arrays)` gives the functions. `parameters` are among those arrays, and get gradients."""
     arrays, options = reference.split(call)
     arrays |= parameters or {}
-    cotangents = reference.cotangents_for(call["query"])
+    cotangents = reference.cotangents_for(call["query"], call["value"])
 
     def ours(arrays):
         inputs = reference.split(arrays)[0]

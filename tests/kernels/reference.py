@@ -17,10 +17,12 @@ def draw(shape, dtype, seed):
 
 
 def operands(batch, queries, keys, heads, kv_heads, dim, dtype):
+    """`dim` may be a pair: the key's and the value's."""
+    dim, value_dim = dim if isinstance(dim, tuple) else (dim, dim)
     return {
         "query": draw((batch, queries, heads, dim), dtype, 0),
         "key": draw((batch, keys, kv_heads, dim), dtype, 1),
-        "value": draw((batch, keys, kv_heads, dim), dtype, 2),
+        "value": draw((batch, keys, kv_heads, value_dim), dtype, 2),
     }
 
 
@@ -91,8 +93,9 @@ def with_gradients(attend, arrays, cotangents):
     return {"out": out, "lse": lse, **{f"d_{name}": gradient for name, gradient in gradients.items()}}
 
 
-def cotangents_for(query):
-    return draw(query.shape, query.dtype, 3), draw(query.shape[:3], jnp.float32, 4)
+def cotangents_for(query, value=None):
+    shape = query.shape if value is None else (*query.shape[:3], value.shape[3])
+    return draw(shape, query.dtype, 3), draw(query.shape[:3], jnp.float32, 4)
 
 
 def split(call):
@@ -153,7 +156,7 @@ def assert_within_contract(got, exact, rounded):
 
 
 def check(family, **call):
-    cotangents = cotangents_for(call["query"])
+    cotangents = cotangents_for(call["query"], call["value"])
     got = ours(family, call, cotangents)
     assert_within_contract(got, *references(call, cotangents))
     return got

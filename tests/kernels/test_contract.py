@@ -39,7 +39,7 @@ def blocky_mask(*shape, seed=0):
 CAUSAL = {"is_causal": True}
 WORKSPACE, RECOMPUTE = {"backward": "workspace"}, {"backward": "recompute"}
 DROPOUT = {"dropout_rate": 0.25, "dropout_rng": np.array([7, 11], np.uint32)}
-# (batch, queries, keys, heads, kv heads, dim, dtype), options
+# (batch, queries, keys, heads, kv heads, dim or (key dim, value dim), dtype), options
 CASES = {
     "causal": ((1, 384, 384, 2, 2, 64, BF16), CAUSAL),
     "causal-grouped-128": ((1, 200, 200, 2, 1, 128, F16), CAUSAL),
@@ -76,6 +76,13 @@ CASES = {
     "dim-136-atomic": ((1, 130, 100, 2, 1, 136, BF16), CAUSAL | DROPOUT | {"backward": "atomic"}),
     "dim-256-recompute": ((1, 140, 140, 1, 1, 256, BF16), CAUSAL | RECOMPUTE | {"logits_soft_cap": 2.0}),
     "dim-256-workspace": ((1, 200, 140, 1, 1, 256, F16), WORKSPACE | {"local_window_size": (10, 10)}),
+    "values-192-128": ((1, 140, 140, 2, 1, (192, 128), BF16), CAUSAL),
+    "values-64-128-workspace": ((1, 130, 200, 1, 1, (64, 128), F16), WORKSPACE | DROPOUT),
+    "values-72-40-lengths": (
+        (2, 75, 131, 2, 1, (72, 40), BF16),
+        RECOMPUTE | {"query_seq_lengths": ints(75, 9), "key_value_seq_lengths": ints(70, 131)},
+    ),
+    "values-40-200-atomic": ((1, 131, 70, 1, 1, (40, 200), F16), CAUSAL | {"backward": "atomic"}),
     "window-of-nothing": ((1, 200, 200, 1, 1, 64, BF16), CAUSAL | WORKSPACE | {"local_window_size": (3, -9)}),
     "large-soft-cap": ((1, 100, 100, 1, 1, 64, F16), CAUSAL | {"logits_soft_cap": 50.0}),
     "mask-workspace": ((1, 260, 390, 2, 1, 64, BF16), WORKSPACE | {"mask": blocky_mask(1, 2, 260, 390)}),
@@ -94,6 +101,7 @@ TYPICAL = (
         "lengths",
     ),
     *("documents", "segments-in-any-order", "dropout", "dim-8", "dim-256-recompute", "mask-workspace"),
+    *("values-192-128", "values-64-128-workspace"),
 )
 
 
