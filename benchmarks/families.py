@@ -34,12 +34,18 @@ MATCHES = (
 
 def jobs() -> dict[str, Job]:
     """Compiling takes most of the time, so each family and case has a process."""
-    in_torch = [(match.on(case), match.peer) for match in MATCHES for case in CASES if match.peer != CHUNKED]
-    return {
+    in_torch: dict[str, Job] = {
+        match.peer: functools.partial(
+            torch_contenders.contender, match.peer, [*map(match.on, CASES)], (True,)
+        )
+        for match in MATCHES
+        if match.peer != CHUNKED
+    }
+    return in_torch | {
         match.on(case).name: functools.partial(_in_jax, match, match.on(case))
         for match in MATCHES
         for case in CASES
-    } | {"PyTorch's kernels": functools.partial(torch_contenders.named_kernels, in_torch)}
+    }
 
 
 def table(results: Sequence[Result]) -> str:
@@ -52,7 +58,12 @@ def table(results: Sequence[Result]) -> str:
     return report.table(
         "Forward + backward in TFLOP/s:",
         ["Family", "Case", "Dtype", OURS, "Peer", "The peer's", "Ratio"],
-        [row(match, case) for match in MATCHES for case in CASES],
+        [
+            row(match, case)
+            for match in MATCHES
+            for case in CASES
+            if report.family(results, match.on(case).name)
+        ],
     )
 
 

@@ -5,7 +5,7 @@ import importlib
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -16,18 +16,22 @@ from jax.tree_util import Partial
 import jaxattn
 from benchmarks.cases import Case
 from benchmarks.harness import Contender, Result, failed
-from benchmarks.timing import time_jax
+from benchmarks.timing import Timing, time_jax
 
 type Attend = Callable[..., jax.Array]  # takes the arrays of `Case.shapes`
 
-OURS = "jaxattn"
+OURS, CUDNN, MOSAIC, TRITON = "jaxattn", "cuDNN from JAX", "tokamax Mosaic", "tokamax Triton"
 QUICK_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 ROTATED_BYTES = 400e6  # many times any L2 cache
 
 
 def ours(case: Case) -> tuple[str, Attend]:
     """Named with the family that dispatch chooses, so that a fallback never passes for a kernel."""
-    options: dict[str, Any] = {"is_causal": case.causal}
+    options: dict[str, Any] = {
+        "is_causal": case.causal,
+        "mask_mod": case.mask_mod,
+        "score_mod": case.score_mod(jnp.asarray),
+    }
     if case.window:
         options["local_window_size"] = (case.window - 1, 0)
     if case.documents:
@@ -41,6 +45,10 @@ def ours(case: Case) -> tuple[str, Attend]:
 
 
 def cudnn(case: Case) -> Attend:
+    if case.value_dim:  # the public call refuses what the one under it takes
+        inner = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
+        mask_type = inner.MaskType.CAUSAL if case.causal else inner.MaskType.NO_MASK
+        return functools.partial(inner.dot_product_attention, scale=case.dim**-0.5, mask_type=mask_type)
     attend = functools.partial(
         jax.nn.dot_product_attention,
         is_causal=case.causal,
@@ -57,45 +65,58 @@ def tokamax(case: Case, implementation: str) -> Attend:
     api, base = (importlib.import_module(f"tokamax._src.ops.attention.{name}") for name in ("api", "base"))
     importlib.import_module("absl.flags").FLAGS.mark_as_parsed()
     # Its public call has no ranges for documents either, but its kernels do.
-    first_key = jnp.asarray(case.key_range()[0]) if case.documents else None
+    first_key = jnp.asarray(case.first_keys()) if case.documents else None
     mask = base.Mask(k_start=first_key, is_causal=case.causal)
     if case.window:
         mask &= base.CausalMask(offset=0, window_size=case.window)
     return lambda q, k, v, bias=None: api.IMPLEMENTATIONS[implementation](q, k, v, bias=bias, mask=mask)
 
 
-def everyone(case: Case) -> Iterator[Contender | Result]:
-    name, attend = ours(case)
-    makers: dict[str, Callable[[], Attend]] = {
-        name: lambda: attend,
-        "cuDNN": lambda: cudnn(case),
-        "tokamax Mosaic": lambda: tokamax(case, "mosaic_gpu"),
+def contender(name: str, cases: Sequence[Case]) -> Iterator[Contender | Result]:
+    peers: dict[str, Callable[[Case], Attend]] = {
+        CUDNN: cudnn,
+        MOSAIC: functools.partial(tokamax, implementation="mosaic_gpu"),
+        TRITON: functools.partial(tokamax, implementation="triton"),
     }
-    if not (case.window or case.documents or case.bias):
-        makers["tokamax Triton"] = lambda: tokamax(case, "triton")
-    return attention(case, makers)
+    for case in cases:
+        try:
+            label = ours(case)[0] if name == OURS else name
+            make = peers.get(name, lambda case: ours(case)[1])
+            yield from attention(case, {label: functools.partial(make, case)})
+        except Exception as problem:  # dispatch refused, or the reference ran out of memory
+            yield from (failed(case.name, name, backward, problem) for backward in (False, True))
 
 
 def attention(
     case: Case, makers: Mapping[str, Callable[[], Attend]], passes: tuple[bool, ...] = (False, True)
 ) -> Iterator[Contender | Result]:
-    shapes = [case.shapes()[0], *case.shapes()]
-    arrays = [jax.random.normal(jax.random.key(seed), shape, case.dtype) for seed, shape in enumerate(shapes)]
-    plain = Partial(_plain, *map(jnp.asarray, case.key_range()))
-    wanted = jax.jit(with_gradients, compiler_options=QUICK_COMPILE)(plain, *_sample(case, arrays))
+    arrays = _arrays(case)
+    reference = jax.jit(with_gradients, compiler_options=QUICK_COMPILE)
+    wanted = reference(Partial(functools.partial(_plain, case)), *_sample(case, arrays))
     for (name, make), backward in itertools.product(makers.items(), passes):
         try:
             # As an operand: a mask that was compiled in would take XLA minutes to fold.
             attend = attend if isinstance(attend := make(), Partial) else Partial(attend)
             program = jax.jit(with_gradients if backward else _forward).lower(attend, *arrays).compile()
-            call = functools.partial(program, attend, *arrays)
-            error = max(map(relative_error, _sample(case, call()), wanted))
+            call = functools.partial(program, attend)
+            error = max(map(relative_error, _sample(case, call(*arrays)), wanted))
         except Exception as problem:  # a peer may be missing, or refuse the case
             yield failed(case.name, name, backward, problem)
         else:
-            timer = functools.partial(time_jax, call, count_memsets=name.startswith(OURS))
+            timer = functools.partial(_time, case, call, count_memsets=name.startswith(OURS))
             temporary_bytes = getattr(program.memory_analysis(), "temp_size_in_bytes", 0)
             yield Contender(case.name, name, backward, error, timer, temporary_bytes)
+
+
+def _arrays(case: Case) -> list[jax.Array]:
+    """The output's gradient, then the inputs."""
+    shapes = [case.output_shape(), *case.shapes()]
+    return [jax.random.normal(jax.random.key(seed), shape, case.dtype) for seed, shape in enumerate(shapes)]
+
+
+def _time(case: Case, call: Callable[..., object], *, count_memsets: bool) -> Timing:
+    """Draws the inputs again: the card has no room for those of every waiting contender."""
+    return time_jax(functools.partial(call, *_arrays(case)), count_memsets=count_memsets)
 
 
 def column_sums(shapes: tuple[tuple[int, int], ...]) -> Iterator[Contender]:
@@ -141,20 +162,20 @@ def _sample(case: Case, arrays: list[jax.Array]) -> list[jax.Array]:
     return [x.astype(jnp.float32) for x in (*last, *(bias[:, -1:] for bias in arrays[4:]))]
 
 
-def _plain(
-    first: jax.Array, end: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None = None
-) -> jax.Array:
+def _plain(case: Case, q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None = None) -> jax.Array:
     """One key/value head in float32, a few queries at a time: every case's reference shares the card."""
-    key = jnp.arange(k.shape[1])
+    index, heads = jnp.arange(case.length), jnp.arange(case.heads)[-q.shape[2] :, None]
+    mask, score_mod = case.mask(jnp.asarray), case.score_mod(jnp.asarray)
 
     @jax.checkpoint
-    def one_query(row: tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]) -> jax.Array:
-        first, end, query, bias = row
-        logits = jnp.einsum("bhd,bkd->bhk", query, k[:, :, 0], precision="highest") * q.shape[3] ** -0.5
-        weights = jax.nn.softmax(
-            logits if bias is None else logits + bias, where=(key >= first) & (key < end)
-        )
+    def one_query(row: tuple[jax.Array, jax.Array, jax.Array | None]) -> jax.Array:
+        position, query, bias = row
+        logits = jnp.einsum("bhd,bkd->bhk", query, k[:, :, 0], precision="highest") * case.dim**-0.5
+        if score_mod:
+            logits = score_mod(logits, 0, heads, position, index)
+        visible = mask(0, 0, position, index) if mask else None
+        weights = jax.nn.softmax(logits if bias is None else logits + bias, where=visible)
         return jnp.einsum("bhk,bkd->bhd", weights, v[:, :, 0], precision="highest")
 
-    rows = first, end, q.swapaxes(0, 1), None if bias is None else bias[0, 0]
+    rows = index, q.swapaxes(0, 1), None if bias is None else bias[0, 0]
     return jax.lax.map(one_query, rows, batch_size=256).swapaxes(0, 1)

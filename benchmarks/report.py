@@ -5,14 +5,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.cases import ATTENTION, COLUMN_SUMS, Case
+from benchmarks.cases import COLUMN_SUMS
 from benchmarks.harness import Result
 from benchmarks.jax_contenders import OURS
 
 # Relative errors above these are wrong results, not rounding.
 ATTENTION_TOLERANCE, SUM_TOLERANCE = 1e-2, 1e-5
 PASSES = (False, True)  # without and with the backward
-PEERS = ("cuDNN", "tokamax Mosaic", "tokamax Triton", "PyTorch")
 SUM_BYTES = {f"{rows} x {width}": rows * width * 2 + width * 4 for rows, width in COLUMN_SUMS}
 
 
@@ -24,55 +23,31 @@ def problem(result: Result) -> str | None:
     return result.failure
 
 
-def seconds(results: Sequence[Result], case: str, name: str, backward: bool = False) -> float:
-    """NaN if there is no result that counts."""
-    for result in results:
-        if (result.case, result.backward) == (case, backward) and result.name.startswith(name):
-            return math.nan if result.timing is None or problem(result) else result.timing.seconds
-    return math.nan
+def seconds(
+    results: Sequence[Result], case: str, name: str | tuple[str, ...], backward: bool = False
+) -> float:
+    """Of the fastest contender whose name starts so, or NaN if none has a result that counts."""
+    found = (x for x in results if (x.case, x.backward) == (case, backward) and x.name.startswith(name))
+    return min((x.timing.seconds for x in found if x.timing and not problem(x)), default=math.nan)
 
 
 def family(results: Sequence[Result], case: str) -> str:
-    """The one that served jaxattn on this case, or "" if it did not run."""
-    return next((x.name.split()[1] for x in results if x.case == case and x.name.startswith(OURS)), "")
+    """The one that served jaxattn on this case: "-" if none did, and "" if the case was not run."""
+    names = (x.name.split() for x in results if x.case == case and x.name.startswith(OURS))
+    return next(([*words, "-"][1] for words in names), "")
 
 
-def tables(results: Sequence[Result]) -> str:
-    def lead(case: str, peers: Sequence[str], backward: bool = False) -> float:
-        times = [time for peer in peers if not math.isnan(time := seconds(results, case, peer, backward))]
-        return min(times, default=math.nan) / seconds(results, case, OURS, backward)
-
-    def rates(case: Case, name: str) -> str:
-        if any(problem(x) for x in results if x.case == case.name and x.name.startswith(name)):
-            return "failed"
-        return " / ".join(
-            number(case.operations(b) / seconds(results, case.name, name, b) / 1e12, 0) for b in PASSES
-        )
-
-    attention = [
-        [
-            case.name,
-            family(results, case.name),
-            *(rates(case, name) for name in (OURS, *PEERS)),
-            " / ".join(number(lead(case.name, PEERS, backward), 2) for backward in PASSES),
-        ]
-        for case in ATTENTION
-        if family(results, case.name)
-    ]
-    sums = [
-        [
+def sums_table(results: Sequence[Result]) -> str:
+    def row(case: str) -> list[str]:
+        ours, theirs = (seconds(results, case, name) for name in (OURS, "XLA"))
+        return [
             case,
-            *(number(size / seconds(results, case, name) / 1e9, 0) for name in (OURS, "XLA")),
-            number(lead(case, ["XLA"]), 2),
+            *(number(SUM_BYTES[case] / x / 1e9, 0) for x in (ours, theirs)),
+            number(theirs / ours, 2),
         ]
-        for case, size in SUM_BYTES.items()
-        if family(results, case)
-    ]
-    return table(
-        "Attention in TFLOP/s, forward / forward + backward:",
-        ["Case", "Family", OURS, *PEERS, "Over the fastest peer"],
-        attention,
-    ) + table("Column sums in GB/s:", ["Rows x width", "`bias_grad`", "XLA", "Over XLA"], sums)
+
+    rows = [row(case) for case in SUM_BYTES if family(results, case)]
+    return table("Column sums in GB/s:", ["Rows x width", "`bias_grad`", "XLA", "Over XLA"], rows)
 
 
 def replace_section(page: Path, text: str, marker: str = "measured") -> None:

@@ -1,58 +1,69 @@
-"""PyTorch's attention, in processes of its own: its profiler and JAX's cannot share one."""
+"""The peers in PyTorch, in processes of their own: its profiler and JAX's cannot share one."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from benchmarks import timing
 from benchmarks.cases import Case
 from benchmarks.harness import Contender, Result, failed
 
-FLASH, EFFICIENT = "PyTorch flash", "PyTorch memory-efficient"
+type Attend = Callable[..., Any]  # takes the arrays of `Case.shapes`, with heads before length
+
+FLASH, EFFICIENT, CUDNN = "PyTorch flash", "PyTorch memory-efficient", "cuDNN from PyTorch"
+FLEX, FLASH4 = "FlexAttention", "FlashAttention 4"
+BACKENDS = {FLASH: "FLASH_ATTENTION", EFFICIENT: "EFFICIENT_ATTENTION", CUDNN: "CUDNN_ATTENTION"}
+DEVICE = "cuda"
+REFERENCE_ROWS = 512
 
 
-def attention(cases: tuple[Case, ...]) -> Iterator[Contender | Result]:
-    """The flash kernel where it takes the mask, and FlexAttention elsewhere."""
-    for case, backward in itertools.product(cases, (False, True)):
-        yield _contender(case, "PyTorch", backward)
+def contender(
+    name: str, cases: Sequence[Case], passes: tuple[bool, ...] = (False, True)
+) -> Iterator[Contender | Result]:
+    for case in cases:
+        for backward in passes:
+            try:
+                call, error = _checked_call(case, name, backward)
+            except Exception as problem:  # a peer may be missing, or refuse the case
+                yield failed(case.name, name, backward, problem)
+            else:
+                yield Contender(case.name, name, backward, error, functools.partial(_time, case, call))
 
 
-def named_kernels(wanted: Sequence[tuple[Case, str]]) -> Iterator[Contender | Result]:
-    """Forward + backward of each case in FLASH or EFFICIENT."""
-    return (_contender(case, name, backward=True) for case, name in wanted)
-
-
-def _contender(case: Case, name: str, backward: bool) -> Contender | Result:
-    try:
-        call, error = _checked_call(case, name, backward)
-    except Exception as problem:  # torch may be missing
-        return failed(case.name, name, backward, problem)
-    return Contender(case.name, name, backward, error, functools.partial(time_torch, call))
-
-
-def _checked_call(case: Case, name: str, backward: bool) -> tuple[Callable[[], Any], float]:
+def _checked_call(case: Case, name: str, backward: bool) -> tuple[Callable[..., Any], float]:
     import torch
 
-    shapes, dtype = [case.shapes()[0], *case.shapes()], getattr(torch, case.dtype)
-    d_out, *inputs = (torch.randn(x, device="cuda", dtype=dtype).transpose(1, 2) for x in shapes)
-
-    def plain(q: Any, k: Any, v: Any) -> Any:
-        hidden = ~torch.from_numpy(case.visible()).cuda()
-        return (q @ k.mT * case.dim**-0.5).masked_fill(hidden, -torch.inf).softmax(-1) @ v
-
     def sample(arrays: list[Any]) -> list[Any]:
-        return [x[-1:, -(x.shape[1] // case.kv_heads) :].detach().float() for x in arrays]
+        return [x[:, -(x.shape[1] // case.kv_heads) :].detach().float() for x in arrays]
 
-    attend = _flex(case) if case.window or case.documents else _fused(case, name)
-    call = functools.partial(step, backward, attend, d_out, *inputs)
-    error = largest_error(sample(call()), step(backward, plain, *sample([d_out, *inputs])))
+    attend = _flex(case) if name == FLEX else _flash4(case) if name == FLASH4 else _fused(case, name)
+    call, arrays = functools.partial(_step, backward, attend), _arrays(case)
+    pairs = zip(sample(call(*arrays)), _plain(case, backward, *sample(arrays)), strict=True)
+    error = max(((got - want).norm() / want.norm()).nan_to_num(math.inf).item() for got, want in pairs)
+    del arrays, pairs
     torch.cuda.empty_cache()
     return call, error
 
 
-def step(backward: bool, attend: Callable[..., Any], d_out: Any, *inputs: Any) -> list[Any]:
+def _arrays(case: Case) -> list[Any]:
+    """The output's gradient, then the inputs, which lie in memory as JAX's do."""
+    import torch
+
+    shapes = [case.output_shape(), *case.shapes()]
+    arrays = [torch.randn(x, device=DEVICE, dtype=getattr(torch, case.dtype)) for x in shapes]
+    return [x.transpose(1, 2) for x in arrays[:4]] + arrays[4:]
+
+
+def _tensor(x: np.ndarray) -> Any:
+    import torch
+
+    return torch.from_numpy(x).to(DEVICE)
+
+
+def _step(backward: bool, attend: Attend, d_out: Any, *inputs: Any) -> list[Any]:
     import torch
 
     inputs = tuple(x.detach().requires_grad_(backward) for x in inputs)
@@ -60,38 +71,84 @@ def step(backward: bool, attend: Callable[..., Any], d_out: Any, *inputs: Any) -
     return [out, *(torch.autograd.grad(out, inputs, d_out) if backward else ())]
 
 
-def largest_error(results: Sequence[Any], wanted: Sequence[Any]) -> float:
-    pairs = zip(results, wanted, strict=True)
-    return max(((got - want).norm() / want.norm()).nan_to_num(math.inf).item() for got, want in pairs)
+def _plain(case: Case, backward: bool, d_out: Any, *inputs: Any) -> list[Any]:
+    """`_step` for the last key/value head, a few queries at a time: every reference shares the card."""
+    import torch
+
+    q, k, v, *bias = (x.requires_grad_(backward) for x in inputs)
+    index, heads = _tensor(np.arange(case.length)), _tensor(np.arange(case.heads))[-q.shape[1] :, None, None]
+    mask, score_mod = case.mask(_tensor), case.score_mod(_tensor)
+    parts = []
+    for first in range(0, case.length, REFERENCE_ROWS):
+        rows = slice(first, first + REFERENCE_ROWS)
+        logits = q[:, :, rows] @ k.mT * case.dim**-0.5
+        if score_mod:
+            logits = score_mod(logits, 0, heads, index[rows, None], index)
+        if bias:
+            logits = logits + bias[0][:, :, rows]
+        if mask:
+            logits = logits.masked_fill(~mask(0, 0, index[rows, None], index), -math.inf)
+        out = logits.softmax(-1) @ v
+        if backward:
+            out.backward(d_out[:, :, rows])
+        parts.append(out.detach())
+    return [torch.cat(parts, 2), *(x.grad for x in inputs if backward)]
 
 
-def _fused(case: Case, name: str) -> Callable[..., Any]:
+def _fused(case: Case, name: str) -> Attend:
     from torch.nn import attention, functional
 
-    backends = attention.SDPBackend
-    backend = backends.EFFICIENT_ATTENTION if name == EFFICIENT else backends.FLASH_ATTENTION
-    grouped = case.heads != case.kv_heads
+    options = {"is_causal": case.causal, "enable_gqa": case.heads != case.kv_heads}
 
     def attend(*inputs: Any) -> Any:
-        with attention.sdpa_kernel(backend):
-            return functional.scaled_dot_product_attention(*inputs, is_causal=case.causal, enable_gqa=grouped)
+        with attention.sdpa_kernel(getattr(attention.SDPBackend, BACKENDS[name])):
+            return functional.scaled_dot_product_attention(*inputs, **options)
 
     return attend
 
 
-def _flex(case: Case) -> Callable[..., Any]:
+def _flex(case: Case) -> Attend:
     import torch
     from torch.nn.attention import flex_attention as flex
 
-    first = torch.from_numpy(case.key_range()[0]).cuda()
-
-    def visible(batch: Any, head: Any, query: Any, key: Any) -> Any:
-        return (key <= query) & (query - key < case.window if case.window else key >= first[query])
-
-    mask = flex.create_block_mask(visible, None, None, case.length, case.length)
-    return functools.partial(
-        torch.compile(flex.flex_attention, dynamic=False), block_mask=mask, enable_gqa=True
+    # Each case and pass compiles anew, and past its limit PyTorch would run unfused.
+    torch._dynamo.config.recompile_limit = 64
+    mask, score_mod = case.mask(_tensor), case.score_mod(_tensor)
+    compiled = functools.partial(
+        torch.compile(flex.flex_attention, dynamic=False, fullgraph=True),
+        block_mask=mask and flex.create_block_mask(mask, None, None, case.length, case.length, DEVICE),
+        enable_gqa=case.heads != case.kv_heads,
     )
+
+    def with_bias(q: Any, k: Any, v: Any, bias: Any) -> Any:
+        return compiled(q, k, v, score_mod=lambda score, b, h, query, key: score + bias[0, h, query, key])
+
+    return with_bias if case.bias else functools.partial(compiled, score_mod=score_mod)
+
+
+def _flash4(case: Case) -> Attend:
+    from flash_attn import cute
+
+    options: dict[str, Any] = {
+        "causal": case.causal,
+        "window_size": (case.window - 1, 0) if case.window else (None, None),
+    }
+    if not case.documents:
+        return lambda *x: cute.flash_attn_func(*(y.transpose(1, 2) for y in x), **options)[0].transpose(1, 2)
+    starts = _tensor(np.cumsum([0, *case.documents * case.batch], dtype=np.int32))
+    options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), starts)
+    options |= dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), max(case.documents))
+
+    def attend(*inputs: Any) -> Any:
+        out, _ = cute.flash_attn_varlen_func(*(x.transpose(1, 2).flatten(0, 1) for x in inputs), **options)
+        return out.unflatten(0, (case.batch, case.length)).transpose(1, 2)
+
+    return attend
+
+
+def _time(case: Case, call: Callable[..., Any]) -> timing.Timing:
+    """Draws the inputs again: the card has no room for those of every waiting contender."""
+    return time_torch(functools.partial(call, *_arrays(case)))
 
 
 def time_torch(call: Callable[[], Any]) -> timing.Timing:

@@ -65,8 +65,8 @@ def tables(results: Sequence[Result]) -> str:
         ]
 
     def cost(name: str, backward: str) -> str:
-        [result] = [x for x in results if x.case == _by_strategy(name).name and x.name.endswith(backward)]
-        if report.problem(result) or result.timing is None:
+        found = (x for x in results if x.case == _by_strategy(name).name and x.name.endswith(backward))
+        if (result := next(found, None)) is None or report.problem(result) or result.timing is None:
             return "failed"
         return f"{result.timing.seconds * 1e3:.3f} ms, {math.ceil(result.temporary_bytes / 2**20)} MiB"
 
