@@ -117,7 +117,7 @@ def _packed_passes(projected: jax.Array, call: arguments.Call, request: dispatch
     if (family := dispatch.select(reasons, request, options.hardware)) not in PACKED_FAMILIES:
         return None
     packed = _Packed(projected, None, inputs.query.shape[2], inputs.key.shape[2])
-    if _kernels(family).refusal(packed.by_heads, masks):
+    if _kernels(family).refusal(packed.by_heads):
         return None
     return _Passes(family, dispatch.with_strategy(family, inputs, masks, options, request))
 

@@ -4,10 +4,13 @@ Mosaic GPU is imported on first use, since some platforms lack it.
 """
 
 import importlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax._src.distributed import global_state
+from jax.extend.core import Primitive
 
 _FOR_INLINE_PTX = ("dtype_to_ir_type", "getelementptr", "inline_ptx", "memref_ptr")
 
@@ -23,6 +26,63 @@ def from_registers(registers: np.ndarray, layout: Any, *, is_signed: bool | None
     from jax.experimental.mosaic import gpu as mgpu
 
     return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=is_signed)
+
+
+def shared_address(buffer: Any) -> Any:
+    """The 32-bit address of a memref in shared memory."""
+    from jax.extend.mlir import ir
+    from jaxlib.mlir.dialects import llvm
+
+    return llvm.ptrtoint(ir.IntegerType.get_signless(32), __getattr__("memref_ptr")(buffer))
+
+
+def accumulator_primitive(name: str, write: Callable[..., str]) -> Primitive:
+    """Inline PTX on a wgmma accumulator, which `plgpu.inline_mgpu` cannot take.
+
+    It binds the accumulator's ref and further operands. `write` takes the names of the accumulator's
+    registers, a list of the names of each other operand's 32-bit registers, and the primitive's parameters.
+    """
+    from jax._src import state
+    from jax._src.pallas.mosaic_gpu import core, lowering
+    from jax._src.state import discharge
+    from jax.experimental.mosaic import gpu as mgpu
+    from jax.extend.mlir import ir
+    from jaxlib.mlir.dialects import llvm
+
+    on_ref, on_value, in_order = Primitive(f"{name}_ref"), Primitive(name), {core._wgmma_pipeline_effect}
+    on_ref.multiple_results = True
+    on_ref.def_effectful_abstract_eval(
+        lambda *_, **__: ((), {*in_order, state.ReadEffect(0), state.WriteEffect(0)})
+    )
+    on_value.def_effectful_abstract_eval(lambda accumulator, *_, **__: (accumulator, in_order))
+
+    @discharge.register_discharge_rule(on_ref)
+    def _(_: Any, *args: jax.Array, **parameters: Any) -> Any:
+        return (on_value.bind(*args, **parameters), *[None] * (len(args) - 1)), []
+
+    def names(first: int, registers: Sequence[Any]) -> list[str]:
+        return [f"${first + i}" for i in range(len(registers))]
+
+    @lowering.register_lowering_rule(on_value, mgpu.LoweringSemantics.Lane)
+    def _(ctx: Any, accumulator: Any, *operands: Any, **parameters: Any) -> Any:
+        sums, word = accumulator._value, ir.IntegerType.get_signless(32)
+        own, others, other_names = list(sums.registers.flat), [], []
+        for x, aval in zip(operands, ctx.avals_in[1:], strict=True):
+            registers = [llvm.bitcast(word, r) for r in lowering._ensure_fa(x, aval.dtype).registers.flat]
+            other_names.append(names(2 * len(own) + len(others), registers))
+            others += registers
+        results = llvm.inline_asm(
+            llvm.StructType.get_literal([x.type for x in own]),
+            [*own, *others],
+            write(names(0, own), *other_names, **parameters),
+            ",".join(["=f"] * len(own) + [str(i) for i in range(len(own))] + ["r"] * len(others)),
+            has_side_effects=True,
+        )
+        new = np.array([llvm.extractvalue(x.type, results, [i]) for i, x in enumerate(own)], object)
+        value = from_registers(new.reshape(sums.registers.shape), sums.layout)
+        return mgpu.WGMMAAccumulator(_value=value, _original_layout=accumulator._original_layout, _sync=False)
+
+    return on_ref
 
 
 def key_value_store() -> Any:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.common.contract import Hardware, Inputs, Masks, Options, Strategy, workspace_strategy
-from pallas_kernels.hopper.tiles import MAX_HEAD_DIM, has_room_for_delta, padded_dim, splits_keys
+from pallas_kernels.hopper.tiles import MAX_HEAD_DIM, Dims, has_room_for_delta
 
 # Keys a query, over the head dim, up to which zeroing and casting dQ cost more than two further products.
 SHORT_ROWS = 6
@@ -26,7 +26,8 @@ def _operand_refusal(query: jax.Array, hardware: Hardware) -> str | None:
 
 
 def refusal(inputs: Inputs, masks: Masks, options: Options) -> str | None:
-    if reason := _operand_refusal(inputs.query, options.hardware) or options.mods.refusal():
+    reasons = [_operand_refusal(x, options.hardware) for x in (inputs.query, inputs.value)]
+    if reason := reasons[0] or reasons[1] or options.mods.refusal():
         return reason
     if (largest := max(x.size for x in inputs if x is not None)) >= 2**31:
         return f"it takes fewer than 2**31 elements an array, not {largest}"
@@ -45,16 +46,18 @@ def decode_refusal(query: jax.Array, key_cache: jax.Array, options: Options) -> 
 def strategies(inputs: Inputs, masks: Masks, options: Options) -> list[Strategy]:
     atomic, recompute = Strategy("atomic", deterministic=False), Strategy("recompute", deterministic=True)
     workspace = workspace_strategy(inputs)
-    dim = padded_dim(inputs.query.shape[3])
-    if splits_keys(dim):  # which doubles the additions to dQ
+    dims = Dims.of(inputs)
+    if dims.splits_keys:  # which doubles the additions to dQ
         return [workspace, recompute, atomic]
-    short = SHORT_ROWS * dim * (WITHOUT_DELTA_PASS if has_room_for_delta(inputs) else 1)
+    short = SHORT_ROWS * dims.key * (WITHOUT_DELTA_PASS if has_room_for_delta(inputs) else 1)
     if _keys_a_query(inputs, options) <= short:
         return [recompute, workspace, atomic]
-    if dim > 64 and inputs.bias is not None:  # which leaves no shared memory to stage the additions to dQ
+    if (
+        not dims.is_narrow and inputs.bias is not None
+    ):  # which leaves no shared memory to stage the additions to dQ
         return [workspace, recompute, atomic]
     # Forming S and dP again costs more as the dim grows; moving dS through memory does not.
-    return [atomic, recompute, workspace] if dim == 64 else [atomic, workspace, recompute]
+    return [atomic, recompute, workspace] if dims.is_narrow else [atomic, workspace, recompute]
 
 
 def _keys_a_query(inputs: Inputs, options: Options) -> int:

@@ -32,7 +32,7 @@ from pallas_kernels.hopper.scores import StagedMods
 from pallas_kernels.hopper.tile_scheduler import Visit
 from pallas_kernels.hopper.tiles import BiasTiles, bias_tiles
 from pallas_kernels.hopper.wgmma import rows_of
-from pallas_kernels.mosaic import fragments, operands
+from pallas_kernels.mosaic import fragments
 from pallas_kernels.mosaic.fragments import ROWS
 from pallas_kernels.mosaic.operands import Bands, at_head, pad
 from pallas_kernels.mosaic.refs import Ref
@@ -69,17 +69,14 @@ def bwd_dbias(call: BackwardCall, bias: jax.Array) -> jax.Array:
     call = call._replace(inputs=call.inputs._replace(bias=bias if is_matrix else bias.astype(jnp.float32)))
 
     def shared(tiles: BiasTiles) -> Shared:
-        mods, lengths = call.mods((TILE_ROWS, tiles.keys)), (TILE_ROWS, TILE_ROWS, tiles.keys, tiles.keys)
-        buffers = [
-            memory.rows_buffer((tiles.stages, length, call.dim), call.inputs.query.dtype)
-            for length in lengths
-        ]
+        mods = call.mods((TILE_ROWS, tiles.keys))
+        buffers = call.buffers(tiles.stages, TILE_ROWS) + call.buffers(tiles.stages, tiles.keys)
         return Shared(
             bias=Ring.of(mods.buffers(tiles.bias_stages)[-1], readers=CONSUMERS),
             steps=Ring.of(*buffers, *mods.buffers(tiles.stages)[:-1], readers=CONSUMERS),
         )
 
-    tiles = memory.first_that_fits(bias_tiles(call.dim), shared)
+    tiles = memory.first_that_fits(bias_tiles(call.dims), shared)
     blocks, kinds = block_map(call.masks, call.options, queries, keys), None
     if blocks is not None:
         kinds = pad(blocks.merged(3, tiles.keys // BLOCK).kinds(), 2, CONSUMERS)
@@ -155,18 +152,18 @@ class _Kernel:
         return Visit(place.column, blocks.holds(place.column), blocks.needs_mask(place.column))
 
     def load(self, number: Index, tile: Place, done: Index) -> Index:
-        (query, key, value, d_out), columns = self.refs.arrays, self.refs.mods.tile[1]
+        arrays, columns = self.refs.arrays, self.refs.mods.tile[1]
 
         def sources(place: Place) -> list[Ref]:
             return self.refs.mods.sources(place.batch, place.head, place.row * TILE_ROWS, place.column)
 
         def load_step(place: Place, turn: Index, _: None) -> None:
-            rows = place.batch, pl.ds(place.row * TILE_ROWS, TILE_ROWS), place.head
-            kv_head = operands.kv_head(place.head, query, key)
-            keys = place.batch, pl.ds(place.column * columns, columns), kv_head
-            self.shared.steps.load(
-                turn, query.at[rows], d_out.at[rows], key.at[keys], value.at[keys], *sources(place)[:-1]
+            band = self.refs.bands.at(place.batch)
+            queries = arrays.of_queries(
+                (place.batch, place.row * TILE_ROWS, place.head), TILE_ROWS, band.rows
             )
+            keys = arrays.of_keys((place.batch, place.column * columns, place.head), columns, band.columns)
+            self.shared.steps.load(turn, *queries, *keys, *sources(place)[:-1])
 
         self.shared.bias.load(number, sources(tile)[-1])
         return self.for_each_step(tile, load_step, done, None)[0]
@@ -184,7 +181,9 @@ class _Kernel:
             block = mods.score_tile(
                 staged, warpgroup, per_row, band, (place.batch, place.head), first_row, visit
             )
-            [d_logits] = d_scores(block, query.at[mine], d_out.at[mine], key, value, sloped=False)
+            [d_logits] = d_scores(
+                block, *(x.rows(warpgroup * ROWS) for x in (query, d_out)), key, value, sloped=False
+            )
             total += d_logits
             shared.steps.free(turn, after_loads=bool(buffers))
             return total

@@ -7,7 +7,7 @@ keys by queries, so that P and dS feed the next products from registers.
     2 consumers   S = K Q', dP = V dO', dV += P dO and dK += dS Q; see `bwd_dkdv_consumer`
     dQ = dS' K    atomic only: from a ring of dS and a centred copy of K, added to float32 global memory
 
-At dim 64 a warpgroup of its own forms dQ. At larger dims no registers are left for one.
+Up to dim 96 a warpgroup of its own forms dQ. At larger dims no registers are left for one.
 
 A tile for a whole group of heads sums their dK and dV in a fixed order. A tile for each head has to add
 them up in global memory, but keeps less of Q, dO and dQ in use at a time, which suits L2 on long rows.
@@ -39,12 +39,16 @@ from pallas_kernels.hopper.bwd_dkdv_consumer import (
     window_of,
 )
 from pallas_kernels.hopper.bwd_operands import BackwardCall
+from pallas_kernels.hopper.memory import Matrices
 from pallas_kernels.hopper.packing import with_parts
 from pallas_kernels.hopper.pipeline import Ring
 from pallas_kernels.hopper.tile_scheduler import Tile
-from pallas_kernels.hopper.tiles import KeyTiles, key_tiles, splits_keys
+from pallas_kernels.hopper.tiles import KeyTiles, key_tiles
+from pallas_kernels.hopper.wgmma import SLAB
 from pallas_kernels.mosaic.fragments import ROWS
 from pallas_kernels.mosaic.refs import swizzled
+
+DQ_WARPGROUP_DIMS = 192  # of dK and dV together
 
 
 def bwd_dkdv(
@@ -59,7 +63,7 @@ def bwd_dkdv(
     group = call.group if _takes_whole_groups(call) else 1
     summed = ["query"] * (strategy == "atomic") + ["key", "value"] * (group < call.group)
     shared = functools.partial(_shared_memory, call, jnp.float32 if "key" in summed else out_dtype)
-    tiles = memory.first_that_fits(key_tiles(call.dim), shared)
+    tiles = memory.first_that_fits(key_tiles(call.dims), shared)
     tile = _tile(tiles)
 
     def shape(name: str) -> tuple[int, ...]:
@@ -78,7 +82,7 @@ def bwd_dkdv(
         stored["d_scores"] = jax.ShapeDtypeStruct(workspace_shape(inputs), dtype)
     # Or XLA would zero the sums of all of a model's layers at once.
     _, zeros = lax.optimization_barrier((call.delta, dict.fromkeys(summed, jnp.float32(0))))
-    streamed = inputs.query.shape[1] * group * call.dim * (2 * dtype.itemsize + 4)
+    streamed = inputs.query.shape[1] * group * (sum(call.dims) * dtype.itemsize + call.dims.key * 4)
     together = max(tiles.l2_mib * 2**20 // streamed, 1)
     refs = Global(
         call.arrays,
@@ -104,7 +108,7 @@ def bwd_dkdv(
 
 
 def _takes_whole_groups(call: BackwardCall) -> bool:
-    if call.options.backward != "atomic" or splits_keys(call.dim):
+    if call.options.backward != "atomic" or call.dims.splits_keys:
         return True
     (batch, keys, kv_heads, _), window = call.inputs.key.shape, window_of(call.options)
     enough_tiles = batch * kv_heads * keys >= 4 * CONSUMERS * ROWS * call.options.hardware.multiprocessors
@@ -113,7 +117,11 @@ def _takes_whole_groups(call: BackwardCall) -> bool:
 
 
 def _dq_warpgroups(call: BackwardCall) -> int:
-    return int(call.dim == ROWS and call.options.backward == "atomic")
+    return int(
+        sum(call.dims) <= DQ_WARPGROUP_DIMS
+        and not call.dims.splits_keys
+        and call.options.backward == "atomic"
+    )
 
 
 def _tile(tiles: KeyTiles) -> tuple[int, int]:
@@ -123,21 +131,22 @@ def _tile(tiles: KeyTiles) -> tuple[int, int]:
 def _shared_memory(call: BackwardCall, staged_dtype: DTypeLike, tiles: KeyTiles) -> Shared:
     strategy, dtype = call.options.backward, call.inputs.query.dtype
     dq_warpgroups, (keys, _) = _dq_warpgroups(call), _tile(tiles)
-    key = memory.rows_buffer((tiles.key_stages, keys, call.dim), dtype)
-    query = memory.rows_buffer((tiles.stages, QUERIES, call.dim), dtype)
+    key, value = call.buffers(tiles.key_stages, keys)
     of_mods = call.mods(_tile(tiles), transposed=True).buffers(tiles.stages)
-    weights, d_scores = swizzled((1, ROWS, QUERIES), jnp.float32), swizzled((2, keys, QUERIES), dtype)
+    weights, d_scores = swizzled((1, ROWS, QUERIES), jnp.float32), Matrices.of((2, keys, QUERIES), dtype)
     atomic, parts = strategy == "atomic", keys // ROWS
+    dq_columns = key.slabs * SLAB if dq_warpgroups else pl.cdiv(key.slabs, CONSUMERS) * SLAB
+    centred = Matrices.of((dq_warpgroups or CONSUMERS, keys, dq_columns), dtype)
     return Shared(
         key=Ring.of(key, readers=CONSUMERS + dq_warpgroups),
-        value=Ring.of(key, readers=CONSUMERS),
-        queries=Ring.of(query, query, *of_mods, readers=CONSUMERS),
+        value=Ring.of(value, readers=CONSUMERS),
+        queries=Ring.of(*call.buffers(tiles.stages, QUERIES), *of_mods, readers=CONSUMERS),
         weights=Ring.of(weights, writers=1, readers=1) if tiles.split else None,
         d_scores=Ring.of(d_scores, writers=parts, readers=dq_warpgroups or CONSUMERS) if atomic else None,
         workspace=swizzled((parts, ROWS, QUERIES), dtype) if strategy == "workspace" else None,
-        centred=memory.rows_buffer((dq_warpgroups or CONSUMERS, 2 * ROWS, ROWS), dtype) if atomic else None,
+        centred=centred if atomic else None,
         d_query=memory.staging(dq_warpgroups or CONSUMERS, tiles.slabs * atomic, ROWS, jnp.float32),
-        d_key_value=memory.staging(CONSUMERS, tiles.slabs, call.dim, staged_dtype)
+        d_key_value=memory.staging(CONSUMERS, tiles.slabs, max(call.dims), staged_dtype)
         if dq_warpgroups or not atomic
         else None,
         tickets=tile_scheduler.tickets(call.masks, CONSUMERS + dq_warpgroups + 1),
@@ -167,18 +176,18 @@ def _run(kernel: Kernel) -> None:
 
 def _produce(kernel: Kernel, tile: Tile, done: Index) -> Index:
     arrays, shared, steps = kernel.refs.arrays, kernel.shared, Steps(kernel, tile, done)
-    keys = pl.ds(tile.first_row, shared.key.buffers[0].shape[1])
-    key, value = (x.at[tile.batch, keys, steps.kv_head] for x in (arrays.key, arrays.value))
-    plgpu.async_prefetch(key)
-    plgpu.async_prefetch(value)
+    at = tile.batch, tile.first_row, tile.head * kernel.group
+    key, value = arrays.of_keys(at, shared.key.buffers[0].shape[1], tile.band.rows)
+    plgpu.async_prefetch(key.source)
+    plgpu.async_prefetch(value.source)
 
     @pl.loop(np.int32(0), steps.count)
     def _(index: Index) -> None:
         step = steps.at(index)
         block = tile.block(step.visit)
-        rows = tile.batch, pl.ds(block * QUERIES, QUERIES), step.head
+        queries = arrays.of_queries((tile.batch, block * QUERIES, step.head), QUERIES, tile.band.columns)
         of_mods = kernel.refs.mods.sources(tile.batch, step.head, tile.first_row, block)
-        shared.queries.load(step.turn, arrays.query.at[rows], arrays.d_out.at[rows], *of_mods)
+        shared.queries.load(step.turn, *queries, *of_mods)
 
         @pl.when(index == 0)  # after the first queries, whose buffer comes free sooner
         def _() -> None:
@@ -190,7 +199,8 @@ def _produce(kernel: Kernel, tile: Tile, done: Index) -> Index:
 
 def _dq_warpgroup(kernel: Kernel, tile: Tile, done: Index) -> Index:
     steps = Steps(kernel, tile, done)
-    kernel.centre_keys(tile, 0, [0])
+    slabs = range(kernel.shared.key.buffers[0].slabs)
+    kernel.centre_keys(tile, 0, slabs)
     kernel.shared.key.free(tile.number)
-    pl.loop(np.int32(0), steps.count)(lambda index: kernel.add_to_d_query(tile, steps.at(index), 0, [0]))
+    pl.loop(np.int32(0), steps.count)(lambda index: kernel.add_to_d_query(tile, steps.at(index), 0, slabs))
     return done + steps.count

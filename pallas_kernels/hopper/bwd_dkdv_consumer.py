@@ -9,7 +9,7 @@ The consumers need not keep in step, so one's exponentials overlap the other's p
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,13 +22,13 @@ from jax.typing import DTypeLike
 from pallas_kernels.common import masking
 from pallas_kernels.common.contract import Options
 from pallas_kernels.common.masking import Index
-from pallas_kernels.hopper import memory
+from pallas_kernels.hopper import memory, wgmma
 from pallas_kernels.hopper.bwd_operands import Arrays
 from pallas_kernels.hopper.pipeline import Ring
 from pallas_kernels.hopper.scores import StagedMods, masked_weights
 from pallas_kernels.hopper.tile_scheduler import Tile, TileScheduler
-from pallas_kernels.hopper.tiles import KeyTiles
-from pallas_kernels.hopper.wgmma import fresh_copy, opaque, rows_of
+from pallas_kernels.hopper.tiles import Dims, KeyTiles
+from pallas_kernels.hopper.wgmma import SLAB, fresh_copy, opaque, rows_of
 from pallas_kernels.mosaic import fragments, operands
 from pallas_kernels.mosaic.fragments import ROWS, TILE
 from pallas_kernels.mosaic.refs import Ref
@@ -55,7 +55,7 @@ class Shared(NamedTuple):
     weights: Ring | None  # from one consumer of a split tile to the other
     d_scores: Ring | None  # on their way to dQ
     workspace: Ref | None  # or to global memory
-    centred: Ref | None  # K less its centre: for each warpgroup that forms dQ, the two squares that it needs
+    centred: Any  # K less its centre: for each warpgroup that forms dQ, the slabs that it needs; or None
     d_query: Ref | None
     d_key_value: Ref | None
     tickets: Ring | None
@@ -64,7 +64,7 @@ class Shared(NamedTuple):
         """For dK and dV. Consumers that form dQ have no room for more buffers, and use those of dQ again."""
         if self.d_key_value is not None:
             return self.d_key_value
-        return self.d_query if dtype == jnp.float32 else self.centred
+        return self.d_query if dtype == jnp.float32 else self.centred and self.centred.buffer
 
 
 class Step(NamedTuple):
@@ -86,12 +86,12 @@ class Kernel:
         """Prepares these slabs of 64 columns of K for `add_to_d_query`."""
         of_head = self.refs.centre.at[tile.batch, tile.head * self.group]
         centres = [fragments.load_centre(of_head.at[rows_of(slab)]) for slab in slabs]  # while K arrives
-        [key], centred = self.shared.key.wait(tile.number), memory.views(self.shared.centred)[0]
+        [key] = self.shared.key.wait(tile.number)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # dK and dV may have left through these buffers
-        for square, (i, part) in enumerate(np.ndindex(len(slabs), key.shape[0] // ROWS)):
-            keys = plgpu.load(key.at[rows_of(part), rows_of(slabs[i])], layout=TILE)
-            moved = keys.astype(jnp.float32) - centres[i]
-            centred[opaque(buffer, tile.number), rows_of(square)] = moved.astype(key.dtype)
+        for i, part in np.ndindex(len(slabs), key.shape[0] // ROWS):
+            keys = key.rows(part * ROWS).columns(slabs[i]).load()
+            target = self.shared.centred.at(opaque(buffer, tile.number)).rows(part * ROWS).slab(i)
+            target[...] = (keys.astype(jnp.float32) - centres[i]).astype(keys.dtype)
         plgpu.commit_smem()
 
     def add_to_d_query(
@@ -106,9 +106,9 @@ class Kernel:
         shared, ring = self.shared, self.shared.d_scores
         assert ring is not None
 
-        def multiply(first_square: int, dq_acc: Ref) -> jax.Array:
-            centred = memory.views(shared.centred)[0].at[opaque(buffer, step.turn)]
-            plgpu.wgmma(dq_acc, d_scores.T, centred.at[pl.ds(first_square * ROWS, d_scores.shape[0])])
+        def multiply(index: int, dq_acc: Ref) -> jax.Array:
+            centred = shared.centred.at(opaque(buffer, step.turn))
+            wgmma.multiply(dq_acc, d_scores.T, centred.columns(index, dq_acc.shape[1]))
             if meanwhile is not None:
                 meanwhile()
             return plgpu.wgmma_accumulator_load(dq_acc, wait_n=0 if meanwhile is None else 2)
@@ -116,11 +116,18 @@ class Kernel:
         at = tile.batch, tile.block(step.visit) * QUERIES, step.head
         [d_scores] = ring.wait(step.turn)
         for count, slab in enumerate(slabs, 1):
-            dq = pl.run_scoped(functools.partial(multiply, count - 1), SQUARE)
+            columns = (
+                min(shared.key.buffers[0].shape[2] - slab * SLAB, SLAB) if isinstance(slab, int) else SLAB
+            )
+            dq = pl.run_scoped(
+                functools.partial(multiply, count - 1), plgpu.ACC((ROWS, columns), jnp.float32)
+            )
             if count == len(slabs):
                 ring.free(step.turn)
             tiles = [(dq, self.refs.sums["query"])]
-            memory.store(tiles, shared.d_query, buffer, at, first_column=slab * ROWS, add=True)
+            memory.store(tiles, shared.d_query, buffer, at, first_column=slab * SLAB, add=True)
+        if not slabs:
+            ring.free(step.turn)
 
 
 class Steps:
@@ -156,14 +163,15 @@ class Consumer:
     def __init__(self, kernel: Kernel, steps: Steps, gradients: Sequence[str]) -> None:
         self.kernel, self.shared, self.mods = kernel, kernel.shared, kernel.refs.mods
         self.steps, self.tile, self.gradients = steps, steps.tile, gradients
-        self.warpgroup, self.dim = lax.axis_index("warpgroup"), self.shared.key.buffers[0].shape[2]
+        self.warpgroup = lax.axis_index("warpgroup")
+        self.dims = Dims(*(x.buffers[0].shape[2] for x in (self.shared.key, self.shared.value)))
         self.part = 0 if kernel.tiles.split else self.warpgroup
         self.first_key = self.tile.first_row + self.part * ROWS
         self.visit = self.tile.visitor(self.part)
         self.labels = self.mods.per_row.load_rows(self.tile.batch, 0, self.first_key)
         self.slabs: Sequence[Index] = [self.warpgroup]  # of dQ
         if kernel.tiles.split:
-            self.slabs = range(self.dim // ROWS)[int("key" in gradients) :: CONSUMERS]
+            self.slabs = range(self.shared.key.buffers[0].slabs)[int("key" in gradients) :: CONSUMERS]
         if self.shared.centred is None or kernel.dq_warpgroups:
             self.shared.key.wait(self.tile.number)
         else:
@@ -171,12 +179,13 @@ class Consumer:
         key_value = self.shared.key.at(self.tile.number) + self.shared.value.wait(self.tile.number)
         # At dim 64 the products wait for shared memory, and without labels there are registers to spare.
         self.in_registers = []
-        if self.dim == ROWS and self.mods.is_plain:
-            self.in_registers = [plgpu.load(x.at[rows_of(self.part)], layout=TILE) for x in key_value]
+        if self.dims.is_narrow and self.mods.is_plain:
+            self.in_registers = [x.rows(self.part * ROWS).load() for x in key_value]
 
     def run(self) -> Index:
-        options, accumulator = self.mods.options, plgpu.ACC((ROWS, self.dim), jnp.float32)
-        sums = pl.run_scoped(self.mainloop, **dict.fromkeys(self.gradients, accumulator))
+        options = self.mods.options
+        accumulators = {x: plgpu.ACC((ROWS, getattr(self.dims, x)), jnp.float32) for x in self.gradients}
+        sums = pl.run_scoped(self.mainloop, **accumulators)
         self.shared.key.free(self.tile.number)
         arrays = self.kernel.outputs | self.kernel.refs.sums
         at = self.tile.batch, self.first_key, self.steps.kv_head
@@ -218,7 +227,7 @@ class Consumer:
 
             def accumulate() -> None:
                 for name in self.gradients:
-                    plgpu.wgmma(sums[name], factors[name], query if name == "key" else d_out)
+                    wgmma.multiply(sums[name], factors[name], query if name == "key" else d_out)
                 self.pass_on(step, visit.block, factors.get("key"))
 
             if owes_d_query is None or split:
@@ -230,11 +239,11 @@ class Consumer:
 
         def skip() -> None:
             shared.queries.free(step.turn)
-            zeros = plgpu.layout_cast(jnp.zeros((ROWS, QUERIES), query.dtype), TILE)
+            zeros = plgpu.layout_cast(jnp.zeros((ROWS, QUERIES), query.buffer.dtype), TILE)
             self.pass_on(step, visit.block, zeros)
 
         # At a mask's edge, one consumer's keys can be hidden. Above dim 64 the branch would spill.
-        if self.dim == ROWS:
+        if self.dims.is_narrow:
             lax.cond(visit.seen, multiply, skip)
         else:
             multiply()
@@ -245,14 +254,14 @@ class Consumer:
         if self.in_registers:
             return [fresh_copy(x, step.turn) for x in self.in_registers]
         return [
-            x.at(self.tile.number)[0].at[rows_of(self.part)] for x in (self.shared.key, self.shared.value)
+            x.at(self.tile.number)[0].rows(self.part * ROWS) for x in (self.shared.key, self.shared.value)
         ]
 
     def factors(self, step: Step, block: ScoreTile, arrays: Arrays, **scores: Ref) -> dict[str, jax.Array]:
         """By gradient, the left factor of its product: P, less what dropout takes, for dV and dS for dK."""
         handover, (query, key, value, d_out) = self.shared.weights, arrays
         for name in self.gradients:
-            plgpu.wgmma(scores[name], *((key, query.T) if name == "value" else (value, d_out.T)))
+            wgmma.multiply(scores[name], *((key, query.T) if name == "value" else (value, d_out.T)))
         if handover is None:
             p, sloped = masked_weights(block, plgpu.wgmma_accumulator_load(scores["value"], wait_n=1))
             p, dp = block.drop(p, scores["key"][...])
@@ -266,13 +275,13 @@ class Consumer:
             [dp] = block.drop(scores["key"][...])
             factors = {"key": block.d_logits(plgpu.load(*handover.wait(step.turn), layout=TILE), dp)}
             handover.free(step.turn)
-        return {name: x.astype(query.dtype) for name, x in factors.items()}
+        return {name: x.astype(query.buffer.dtype) for name, x in factors.items()}
 
     def pass_on(self, step: Step, block: Index, d_scores: jax.Array | None) -> None:
         """Sends dS where the strategy wants it. The commit also fences this step's loads from the rings."""
         shared = self.shared
         if d_scores is not None and shared.d_scores is not None:
-            shared.d_scores.claim(step.turn)[0][rows_of(self.part)] = d_scores
+            shared.d_scores.claim(step.turn)[0].rows(self.part * ROWS).slab()[...] = d_scores
             plgpu.commit_smem()
             shared.d_scores.publish(step.turn)
         elif d_scores is not None and shared.workspace is not None:

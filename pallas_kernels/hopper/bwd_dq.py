@@ -21,17 +21,18 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.common.masking import Index
-from pallas_kernels.hopper import memory, pipeline, tile_scheduler
+from pallas_kernels.hopper import memory, pipeline, tile_scheduler, wgmma
 from pallas_kernels.hopper.bwd_operands import Arrays, BackwardCall
+from pallas_kernels.hopper.memory import Matrices, Rows
 from pallas_kernels.hopper.packing import with_parts
 from pallas_kernels.hopper.pipeline import Ring
 from pallas_kernels.hopper.scores import StagedMods, masked_weights
 from pallas_kernels.hopper.tile_scheduler import Tile, TileScheduler
 from pallas_kernels.hopper.tiles import QueryTiles, query_tiles
-from pallas_kernels.hopper.wgmma import row_of_ones, rows_of
+from pallas_kernels.hopper.wgmma import Matrix, row_of_ones, rows_of
 from pallas_kernels.mosaic import fragments, operands
-from pallas_kernels.mosaic.fragments import ROWS, STRIP, TILE, along_rows, load_per_row
-from pallas_kernels.mosaic.refs import Ref, swizzled
+from pallas_kernels.mosaic.fragments import ROWS, STRIP, along_rows, load_per_row
+from pallas_kernels.mosaic.refs import Ref
 from pallas_kernels.mosaic.scores import ScoreTile
 
 
@@ -56,21 +57,20 @@ class Shared(NamedTuple):
 
 def bwd_dq(call: BackwardCall, out_dtype: DTypeLike) -> dict[str, jax.Array]:
     """Returns "query" or `Packing.outputs`, and "delta" if the call's is not complete; perhaps padded."""
-    inputs, dim, dtype = call.inputs, call.dim, call.inputs.query.dtype
+    inputs, dims, dtype = call.inputs, call.dims, call.inputs.query.dtype
 
     def shared(tiles: QueryTiles) -> Shared:
         ring, rows = functools.partial(Ring.of, readers=tiles.warpgroups), tiles.warpgroups * ROWS
-        queries = memory.rows_buffer((tiles.query_stages, rows, dim), dtype)
         mods = call.mods((rows, tiles.keys), call.centre_slope)
         of_mods = mods.buffers(tiles.value_stages)
         per_row = plgpu.SMEM((tiles.query_stages, len(mods.per_row.names), rows), jnp.uint32)
         return Shared(
-            queries=ring(per_row, queries, queries),
-            out=ring(*[memory.rows_buffer((1, rows, dim), dtype)] * len(call.out)) if call.out else None,
-            ones=ring(swizzled((1, STRIP, tiles.keys), dtype)),
-            key=ring(memory.rows_buffer((tiles.stages, tiles.keys, dim), dtype)),
-            value=ring(memory.rows_buffer((tiles.value_stages, tiles.keys, dim), dtype), *of_mods),
-            d_query=memory.staging(tiles.warpgroups, tiles.slabs, dim, out_dtype),
+            queries=ring(per_row, *call.buffers(tiles.query_stages, rows)),
+            out=ring(*call.buffers(1, rows)[1:] * len(call.out)) if call.out else None,
+            ones=ring(Matrices.of((1, STRIP, tiles.keys), dtype)),
+            key=ring(call.buffers(tiles.stages, tiles.keys)[0]),
+            value=ring(call.buffers(tiles.value_stages, tiles.keys)[1], *of_mods),
+            d_query=memory.staging(tiles.warpgroups, tiles.slabs, dims.key, out_dtype),
             tickets=tile_scheduler.tickets(call.masks, tiles.warpgroups + 1),
         )
 
@@ -83,15 +83,15 @@ def bwd_dq(call: BackwardCall, out_dtype: DTypeLike) -> dict[str, jax.Array]:
             for_each_tile(functools.partial(_consume, refs, shared, outputs))
 
         def load() -> None:
-            shared.ones.load(jnp.int32(0), refs.ones)
+            shared.ones.load(jnp.int32(0), Rows(refs.ones))
             for_each_tile(functools.partial(_produce, refs, shared), draws=True)
 
         pipeline.specialise((tiles.warpgroups, 240, compute), (1, 24, load))
 
     is_plain = call.mods((ROWS, ROWS)).is_plain and call.options.left is None
-    tiles = memory.first_that_fits(query_tiles(dim, is_plain=is_plain), shared)
+    tiles = memory.first_that_fits(query_tiles(dims, is_plain=is_plain), shared)
     tile = tiles.warpgroups * ROWS, tiles.keys
-    together = tile_scheduler.heads_in_l2(inputs, tiles.l2_mib, arrays=2)
+    together = tile_scheduler.heads_in_l2(inputs, tiles.l2_mib, sum(dims))
     mods, ones = call.mods(tile, call.centre_slope), row_of_ones(tiles.keys, dtype)
     refs = Global(call.arrays, call.out, call.centre, ones, mods, call.scheduler(tile, together))
     stored = {"query": jax.ShapeDtypeStruct(memory.stored_shape(inputs.query.shape, tiles.slabs), out_dtype)}
@@ -105,13 +105,13 @@ def bwd_dq(call: BackwardCall, out_dtype: DTypeLike) -> dict[str, jax.Array]:
 
 
 def d_scores(
-    block: ScoreTile, query: Ref, d_out: Ref, key: Ref, value: Ref, *, sloped: bool = True
+    block: ScoreTile, query: Matrix, d_out: Matrix, key: Matrix, value: Matrix, *, sloped: bool = True
 ) -> list[jax.Array]:
     """The float32 gradients of a warpgroup's 64 rows of logits, and if `sloped` of its scores."""
 
     def multiply(s_acc: Ref, dp_acc: Ref) -> list[jax.Array]:
-        plgpu.wgmma(s_acc, query, key.T)
-        plgpu.wgmma(dp_acc, d_out, value.T)
+        wgmma.multiply(s_acc, query, key.T)
+        wgmma.multiply(dp_acc, d_out, value.T)
         both = masked_weights(block, plgpu.wgmma_accumulator_load(s_acc, wait_n=1), sloped=sloped)
         [d_weights] = block.drop(dp_acc[...])
         return [block.d_logits(weights, d_weights) for weights in both[: 1 + sloped]]
@@ -120,26 +120,25 @@ def d_scores(
 
 
 def _produce(refs: Global, shared: Shared, tile: Tile, done: Index) -> Index:
-    query, key, value, d_out = refs.arrays
-    kv_head, rows = operands.kv_head(tile.head, query, key), pl.ds(tile.first_row, refs.mods.tile[0])
+    rows, at = refs.mods.tile[0], (tile.batch, tile.first_row, tile.head)
 
     @pl.loop(np.int32(0), tile.block_count)
     def _(step: Index) -> None:
         block = tile.block(step)
-        keys = tile.batch, pl.ds(block * tile.columns, tile.columns), kv_head
-        shared.key.load(done + step, key.at[keys])
+        key, value = refs.arrays.of_keys(
+            (tile.batch, block * tile.columns, tile.head), tile.columns, tile.band.columns
+        )
+        shared.key.load(done + step, key)
         shared.value.load(
-            done + step, value.at[keys], *refs.mods.sources(tile.batch, tile.head, tile.first_row, block)
+            done + step, value, *refs.mods.sources(tile.batch, tile.head, tile.first_row, block)
         )
 
         @pl.when(step == 0)  # after the first keys, whose buffers come free sooner
         def _() -> None:
-            sources = [x.at[tile.batch, rows, tile.head] for x in (query, d_out, *refs.out)]
-            shared.queries.load(
-                tile.number, refs.mods.per_row.block(tile.batch, tile.head, rows), *sources[:2]
-            )
+            per_row = refs.mods.per_row.block(tile.batch, tile.head, pl.ds(tile.first_row, rows))
+            shared.queries.load(tile.number, per_row, *refs.arrays.of_queries(at, rows, tile.band.rows))
             if shared.out is not None:
-                shared.out.load(tile.number, *sources[2:])
+                shared.out.load(tile.number, *(Rows.of(x, at, rows) for x in refs.out))
 
     return done + tile.block_count
 
@@ -150,25 +149,27 @@ def _consume(refs: Global, shared: Shared, outputs: dict[str, Ref], tile: Tile, 
     numbers, _, d_out = shared.queries.wait(tile.number)
     per_row = {name: load_per_row(x.at[mine]) for name, x in refs.mods.per_row.named(numbers).items()}
     if shared.out is not None:
-        delta = _whole_delta(per_row, [x.at[mine] for x in shared.out.wait(tile.number)], d_out.at[mine])
+        delta = _whole_delta(
+            per_row, *(x.rows(warpgroup * ROWS) for x in (d_out, *shared.out.wait(tile.number)))
+        )
         shared.out.free(tile.number, after_loads=True)
         outputs["delta"][tile.batch, tile.head, pl.ds(first_row, ROWS)] = delta
         per_row["delta"] = lax.bitcast_convert_type(delta, jnp.uint32)
 
     def one_step(dq_acc: Ref, sums_acc: Ref, step: Index, of_cap: jax.Array) -> jax.Array:
         visit = visitor(step)
-        query, d_out = (x.at[mine] for x in shared.queries.at(tile.number)[1:3])
+        query, d_out = (x.rows(warpgroup * ROWS) for x in shared.queries.at(tile.number)[1:3])
         [key], [value, *buffers] = shared.key.wait(done + step), shared.value.wait(done + step)
         block = refs.mods.score_tile(
             buffers, warpgroup, per_row, tile.band, (tile.batch, tile.head), first_row, visit
         )
         d_logits, ds = d_scores(block, query, d_out, key, value)
-        rounded = ds.astype(key.dtype)
+        rounded = ds.astype(refs.arrays.key.dtype)
         if "centre_slope" in per_row:
             of_cap += fragments.strip_sums(d_logits * block.per_query("centre_slope") - ds)
         shared.value.free(done + step, after_loads=bool(buffers))
-        plgpu.wgmma(dq_acc, rounded, key)
-        plgpu.wgmma(sums_acc, rounded, shared.ones.at(step * 0)[0].T)
+        wgmma.multiply(dq_acc, rounded, key)
+        wgmma.multiply(sums_acc, rounded, shared.ones.at(step * 0)[0].T)
         plgpu.wgmma_wait(0)
         shared.key.free(done + step)
         return of_cap
@@ -177,7 +178,7 @@ def _consume(refs: Global, shared: Shared, outputs: dict[str, Ref], tile: Tile, 
         step = functools.partial(one_step, dq_acc, sums_acc)
         of_cap = lax.fori_loop(np.int32(0), tile.block_count, step, fragments.zeros(ROWS, STRIP))
         sums = along_rows((sums_acc[...] + of_cap).sum(1), dim)
-        return dq_acc[...] - sums * fragments.load_centre(refs.centre.at[tile.batch, tile.head])
+        return dq_acc[...] - sums * fragments.load_centre(refs.centre.at[tile.batch, tile.head, :dim])
 
     dq = pl.run_scoped(mainloop, *(plgpu.ACC((ROWS, columns), jnp.float32) for columns in (dim, STRIP)))
     at = tile.batch, first_row, tile.head
@@ -188,8 +189,8 @@ def _consume(refs: Global, shared: Shared, outputs: dict[str, Ref], tile: Tile, 
     return done + tile.block_count
 
 
-def _whole_delta(per_row: dict[str, jax.Array], out: list[Ref], d_out: Ref) -> jax.Array:
+def _whole_delta(per_row: dict[str, jax.Array], d_out: Matrix, *out: Matrix) -> jax.Array:
     """As `softmax.backward_rows` would give it."""
     lse, rest = (lax.bitcast_convert_type(per_row[name], jnp.float32) for name in ("lse", "delta"))
-    cotangent, *summands = (plgpu.load(x, layout=TILE).astype(jnp.float32) for x in (d_out, *out))
+    cotangent, *summands = (x.load().astype(jnp.float32) for x in (d_out, *out))
     return jnp.where(lse == jnp.inf, 0.0, (functools.reduce(jnp.add, summands) * cotangent).sum(1) + rest)

@@ -16,14 +16,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.common.masking import Index
-from pallas_kernels.hopper import memory, pipeline, tile_scheduler
+from pallas_kernels.hopper import memory, pipeline, tile_scheduler, wgmma
 from pallas_kernels.hopper.bwd_operands import BackwardCall
+from pallas_kernels.hopper.memory import Matrices, Rows
 from pallas_kernels.hopper.pipeline import Ring
 from pallas_kernels.hopper.tile_scheduler import Tile, TileScheduler
-from pallas_kernels.hopper.wgmma import row_of_ones, rows_of
+from pallas_kernels.hopper.wgmma import row_of_ones
 from pallas_kernels.mosaic import fragments, operands
 from pallas_kernels.mosaic.fragments import ROWS, STRIP, along_rows
-from pallas_kernels.mosaic.refs import Ref, swizzled
+from pallas_kernels.mosaic.refs import Ref
 
 CONSUMERS = 2
 TILE_ROWS = CONSUMERS * ROWS
@@ -47,15 +48,15 @@ class Shared(NamedTuple):
 
 
 def bwd_dq_workspace(call: BackwardCall, d_scores: jax.Array, keys: int, out_dtype: DTypeLike) -> jax.Array:
-    inputs, dim, dtype = call.inputs, call.dim, d_scores.dtype
+    inputs, dim, dtype = call.inputs, call.dims.key, d_scores.dtype
 
     def shared(stages: int) -> Shared:
-        buffers = (memory.rows_buffer((stages, keys, columns), dtype) for columns in (TILE_ROWS, dim))
+        buffers = (Matrices.of((stages, keys, columns), dtype) for columns in (TILE_ROWS, dim))
         staging = memory.staging(CONSUMERS, 2, dim, out_dtype)
         ring = functools.partial(Ring.of, readers=CONSUMERS)
         return Shared(
             ring(*buffers),
-            ring(swizzled((1, STRIP, keys), dtype)),
+            ring(Matrices.of((1, STRIP, keys), dtype)),
             staging,
             tile_scheduler.tickets(call.masks, CONSUMERS + 1),
         )
@@ -68,12 +69,12 @@ def bwd_dq_workspace(call: BackwardCall, d_scores: jax.Array, keys: int, out_dty
             for_each_tile(functools.partial(_consume, refs.centre, shared, d_query, call.options.scale))
 
         def load() -> None:
-            shared.ones.load(jnp.int32(0), refs.ones)
+            shared.ones.load(jnp.int32(0), Rows(refs.ones))
             for_each_tile(functools.partial(_produce, refs, shared, d_query), draws=True)
 
         pipeline.specialise((CONSUMERS, 232, compute), (1, 40, load))
 
-    together = tile_scheduler.heads_in_l2(inputs, L2_MIB, arrays=1)
+    together = tile_scheduler.heads_in_l2(inputs, L2_MIB, dim)
     ones = row_of_ones(keys, dtype)
     refs = Global(d_scores, call.arrays.key, ones, call.centre, call.scheduler((TILE_ROWS, keys), together))
     out_type = jax.ShapeDtypeStruct(inputs.query.shape, out_dtype)
@@ -87,16 +88,17 @@ def _produce(refs: Global, shared: Shared, d_query: Ref, tile: Tile, done: Index
 
     @pl.loop(np.int32(0), tile.block_count)
     def _(step: Index) -> None:
-        keys = pl.ds(tile.block(step) * tile.columns, tile.columns)
-        d_scores = refs.d_scores.at[tile.batch, tile.head, keys, pl.ds(tile.first_row, TILE_ROWS)]
-        shared.factors.load(done + step, d_scores, refs.key.at[tile.batch, keys, kv_head])
+        first = tile.block(step) * tile.columns
+        window = pl.ds(first, tile.columns), pl.ds(tile.first_row, TILE_ROWS)
+        key = Rows.of(refs.key, (tile.batch, first, kv_head), tile.columns, tile.band.columns)
+        shared.factors.load(done + step, Rows(refs.d_scores.at[tile.batch, tile.head, *window]), key)
 
     return done + tile.block_count
 
 
 def _consume(centre: Ref, shared: Shared, d_query: Ref, scale: float, tile: Tile, done: Index) -> Index:
     warpgroup = lax.axis_index("warpgroup")
-    visitor, dim = tile.visitor(warpgroup), centre.shape[2]
+    visitor, dim = tile.visitor(warpgroup), shared.factors.buffers[1].shape[2]
 
     def mainloop(dq_acc: Ref, sums_acc: Ref) -> jax.Array:
         @pl.loop(np.int32(0), tile.block_count)
@@ -107,13 +109,13 @@ def _consume(centre: Ref, shared: Shared, d_query: Ref, scale: float, tile: Tile
             @pl.when(seen)
             def _() -> None:
                 for accumulator, right in ((dq_acc, key), (sums_acc, ones.T)):
-                    plgpu.wgmma(accumulator, d_scores.at[:, rows_of(warpgroup)].T, right)
+                    wgmma.multiply(accumulator, d_scores.columns(warpgroup).T, right)
                 plgpu.wgmma_wait(0)
 
             shared.factors.free(done + step)
 
         sums = along_rows(sums_acc[...].sum(1), dim)
-        return dq_acc[...] - sums * fragments.load_centre(centre.at[tile.batch, tile.head])
+        return dq_acc[...] - sums * fragments.load_centre(centre.at[tile.batch, tile.head, :dim])
 
     dq = pl.run_scoped(mainloop, *(plgpu.ACC((ROWS, columns), jnp.float32) for columns in (dim, STRIP)))
     at = tile.batch, tile.first_row + warpgroup * ROWS, tile.head

@@ -7,11 +7,12 @@ from jax import lax
 
 from pallas_kernels.common import softmax
 from pallas_kernels.common.contract import Inputs, Masks, Options, Upstream
-from pallas_kernels.hopper import memory
+from pallas_kernels.common.masking import Index
+from pallas_kernels.hopper.memory import Matrices, Rows
 from pallas_kernels.hopper.packing import Packing
 from pallas_kernels.hopper.scores import StagedMods
 from pallas_kernels.hopper.tile_scheduler import TileScheduler, plan
-from pallas_kernels.hopper.tiles import has_room_for_delta, padded_dim
+from pallas_kernels.hopper.tiles import Dims, has_room_for_delta
 from pallas_kernels.mosaic import operands
 from pallas_kernels.mosaic.fragments import LOG2E, ROWS
 from pallas_kernels.mosaic.operands import PerPosition
@@ -20,12 +21,18 @@ from pallas_kernels.mosaic.scores import forms_logits
 
 
 class Arrays(NamedTuple):
-    """Ready for TMA."""
-
     query: Ref
     key: Ref
     value: Ref
     d_out: Ref
+
+    def of_queries(self, at: tuple[Index, Index, Index], count: int, length: Index) -> list[Rows]:
+        return [Rows.of(x, at, count, length) for x in (self.query, self.d_out)]
+
+    def of_keys(self, at: tuple[Index, Index, Index], count: int, length: Index) -> list[Rows]:
+        """`at` names the query's head."""
+        at = *at[:2], operands.kv_head(at[2], self.query, self.key)
+        return [Rows.of(x, at, count, length) for x in (self.key, self.value)]
 
 
 class BackwardCall(NamedTuple):
@@ -36,7 +43,7 @@ class BackwardCall(NamedTuple):
     lse: jax.Array  # as `ScoreTile.weights` wants it
     delta: jax.Array
     out: list[jax.Array]  # out's summands while `delta` lacks their sum with dO, which `bwd_dq` will add
-    centre: jax.Array  # of the keys, padded to `dim`
+    centre: jax.Array  # of the keys, padded to whole slabs
     centre_slope: PerPosition
     lse_remainder: PerPosition
     packing: Packing | None  # if the gradients share one array
@@ -50,12 +57,7 @@ class BackwardCall(NamedTuple):
         upstream: Upstream,
         packing: Packing | None = None,
     ) -> Self:
-        arrays = Arrays(
-            memory.for_tma(inputs.query, masks.query_lengths),
-            memory.for_tma(inputs.key, masks.key_lengths),
-            memory.for_tma(inputs.value, masks.key_lengths),
-            memory.for_tma(upstream.d_out, masks.query_lengths),
-        )
+        arrays = Arrays(inputs.query, inputs.key, inputs.value, upstream.d_out)
         out = []
         if options.backward == "recompute" and has_room_for_delta(inputs):
             out = [x for x in (upstream.out, upstream.out_remainder) if x is not None]
@@ -69,8 +71,12 @@ class BackwardCall(NamedTuple):
         return cls(inputs, masks, options, arrays, lse, delta, out, centre, *per_query, packing)
 
     @property
-    def dim(self) -> int:
-        return padded_dim(self.inputs.query.shape[3])
+    def dims(self) -> Dims:
+        return Dims.of(self.inputs)
+
+    def buffers(self, stages: int, rows: int) -> list[Matrices]:
+        """The scratch types of K and V, or of Q and dO."""
+        return [Matrices.of((stages, rows, dim), self.inputs.query.dtype) for dim in self.dims]
 
     @property
     def group(self) -> int:

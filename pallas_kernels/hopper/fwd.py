@@ -21,16 +21,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.common import masking
 from pallas_kernels.common.contract import Inputs, Masks, Options, Outputs
 from pallas_kernels.common.masking import Index
 from pallas_kernels.common.varying import vary_like
-from pallas_kernels.hopper import memory, pipeline, tile_scheduler
+from pallas_kernels.hopper import memory, pipeline, tile_scheduler, wgmma
+from pallas_kernels.hopper.memory import Matrices, Rows
 from pallas_kernels.hopper.pipeline import PingPong, Ring
 from pallas_kernels.hopper.scores import StagedMods
 from pallas_kernels.hopper.tile_scheduler import Tile, TileScheduler, Visit
-from pallas_kernels.hopper.tiles import ForwardTiles, forward_tiles, padded_dim
-from pallas_kernels.hopper.wgmma import rows_of
+from pallas_kernels.hopper.tiles import Dims, ForwardTiles, forward_tiles
 from pallas_kernels.mosaic import operands
 from pallas_kernels.mosaic.fragments import ROWS, along_rows
 from pallas_kernels.mosaic.online_softmax import OnlineSoftmax
@@ -48,7 +47,7 @@ class Global(NamedTuple):
 
 
 class Shared(NamedTuple):
-    query: Ring  # slab by slab, so that no length or dim needs padding
+    query: Ring
     key: Ring
     value: Ring
     mods: Ring | None
@@ -60,33 +59,28 @@ class Shared(NamedTuple):
 def forward(
     inputs: Inputs, masks: Masks, options: Options, out_dtype: DTypeLike, with_remainder: bool
 ) -> Outputs:
-    _, queries, _, dim = inputs.query.shape
-    dim, dtype = padded_dim(dim), inputs.query.dtype
+    queries, dims, dtype = inputs.query.shape[1], Dims.of(inputs), inputs.query.dtype
 
     def mods(tiles: ForwardTiles) -> StagedMods:
         return StagedMods.of(inputs, masks, options, (tiles.warpgroups * ROWS, tiles.keys))
 
     def shared(tiles: ForwardTiles) -> Shared:
         rows, ring = tiles.warpgroups * ROWS, functools.partial(Ring.of, readers=tiles.warpgroups)
-        slab = memory.rows_buffer((tiles.query_stages, rows, ROWS), dtype)
-        keys = memory.rows_buffer((tiles.stages, tiles.keys, dim), dtype)
         of_mods = mods(tiles).buffers(tiles.mod_stages)
         return Shared(
-            query=ring(*[slab] * (dim // ROWS)),
-            key=ring(keys),
-            value=ring(keys),
+            query=ring(Matrices.of((tiles.query_stages, rows, dims.key), dtype)),
+            key=ring(Matrices.of((tiles.stages, tiles.keys, dims.key), dtype)),
+            value=ring(Matrices.of((tiles.stages, tiles.keys, dims.value), dtype)),
             mods=ring(*of_mods) if of_mods else None,
-            out=memory.staging(tiles.warpgroups, tiles.slabs, dim * (1 + with_remainder), out_dtype),
+            out=memory.staging(tiles.warpgroups, tiles.slabs, dims.value * (1 + with_remainder), out_dtype),
             tickets=tile_scheduler.tickets(masks, tiles.warpgroups + 1),
             ping_pong=PingPong.of(tiles.warpgroups),
         )
 
-    tiles = memory.first_that_fits(forward_tiles(inputs, options), shared)
-    together = tile_scheduler.heads_in_l2(inputs, tiles.l2_mib, arrays=2)
+    tiles = memory.first_that_fits(forward_tiles(inputs, masks, options), shared)
+    together = tile_scheduler.heads_in_l2(inputs, tiles.l2_mib, sum(dims))
     arrays = Global(
-        masking.zero_past(inputs.query, masks.query_lengths),
-        memory.for_tma(inputs.key, masks.key_lengths),
-        memory.for_tma(inputs.value, masks.key_lengths),
+        *inputs[:3],
         mods(tiles),
         tile_scheduler.plan(
             inputs,
@@ -135,10 +129,13 @@ class _Kernel:
         def block(step: Index) -> Index:
             return tile.block(tile.block_count - 1 - step)
 
-        def load_block(ring: Ring, array: Ref, step: Index) -> None:
-            ring.load(
-                done + step, array.at[tile.batch, pl.ds(block(step) * tile.columns, tile.columns), kv_head]
-            )
+        def load_key(step: Index) -> None:  # the mask stops a NaN of a query or key past its length
+            at = tile.batch, block(step) * tile.columns, kv_head
+            shared.key.load(done + step, Rows.of(refs.key, at, tile.columns))
+
+        def load_value(step: Index) -> None:
+            at = tile.batch, block(step) * tile.columns, kv_head
+            shared.value.load(done + step, Rows.of(refs.value, at, tile.columns, tile.band.columns))
 
         def load_mods(step: Index) -> None:
             if shared.mods is not None:
@@ -147,23 +144,22 @@ class _Kernel:
                 )
 
         def load_query() -> None:
-            rows, buffers = pl.ds(tile.first_row, self.tiles.warpgroups * ROWS), shared.query.buffers
-            columns = [memory.span(i * ROWS, x.shape[2]) for i, x in enumerate(buffers)]
-            shared.query.load(tile.number, *(refs.query.at[tile.batch, rows, tile.head, x] for x in columns))
+            at = tile.batch, tile.first_row, tile.head
+            shared.query.load(tile.number, Rows.of(refs.query, at, self.tiles.warpgroups * ROWS))
 
         # In the order in which the buffers come free.
-        first_loads = [load_query, lambda: load_block(shared.key, refs.key, 0)]
+        first_loads = [load_query, lambda: load_key(0)]
         for start in first_loads if self.tiles.query_stages > 1 else reversed(first_loads):
             start()
         load_mods(0)
 
         @pl.loop(np.int32(1), tile.block_count)
         def _(step: Index) -> None:  # in the order of use
-            load_block(shared.key, refs.key, step)
-            load_block(shared.value, refs.value, step - 1)
+            load_key(step)
+            load_value(step - 1)
             load_mods(step)
 
-        load_block(shared.value, refs.value, tile.block_count - 1)
+        load_value(tile.block_count - 1)
         return done + tile.block_count
 
 
@@ -173,7 +169,7 @@ class _Consumer:
     def __init__(self, kernel: _Kernel, tile: Tile, done: Index) -> None:
         self.kernel, self.shared, self.mods = kernel, kernel.shared, kernel.refs.mods
         self.tile, self.done, self.warpgroup = tile, done, lax.axis_index("warpgroup")
-        self.dim = padded_dim(kernel.outputs.out.shape[3])
+        self.dim = kernel.shared.value.buffers[0].shape[2]
         self.first_row = tile.first_row + self.warpgroup * ROWS
         self.visit = tile.visitor(self.warpgroup)
         self.labels = self.mods.per_row.load_rows(tile.batch, tile.head, self.first_row)
@@ -202,7 +198,7 @@ class _Consumer:
         weights, softmax = lax.fori_loop(np.int32(1), steps, one_step, (weights.astype(dtype), softmax))
         self.shared.query.free(self.tile.number)
         last = self.done + steps - 1
-        plgpu.wgmma(out_acc, weights, *values.wait(last))
+        wgmma.multiply(out_acc, weights, *values.wait(last))
         out = out_acc[...]
         values.free(last)
         return out, softmax
@@ -212,10 +208,9 @@ class _Consumer:
         shared, turn = self.shared, self.done + step
 
         def multiply(s_acc: Ref) -> jax.Array:
-            for slab, query in enumerate(shared.query.at(self.tile.number)):
-                plgpu.wgmma(s_acc, query.at[rows_of(self.warpgroup)], key.at[:, rows_of(slab)].T)
+            wgmma.multiply(s_acc, shared.query.at(self.tile.number)[0].rows(self.warpgroup * ROWS), key.T)
             if meanwhile is not None:
-                plgpu.wgmma(*meanwhile, *shared.value.wait(turn - 1))
+                wgmma.multiply(*meanwhile, *shared.value.wait(turn - 1))
             shared.ping_pong.pass_on(self.warpgroup)
             return plgpu.wgmma_accumulator_load(s_acc, wait_n=0 if meanwhile is None else 1)
 

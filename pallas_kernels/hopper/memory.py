@@ -1,7 +1,7 @@
 """Shared memory, and the copies between it and global memory.
 
-A slab is 128 bytes of each row: the unit of the swizzle. TMA reads zeros past an array's ends and drops
-writes there. A copy of one slab does so at any size, while a wider one needs whole tiles of 8 rows.
+TMA reads zeros past an array's ends and drops writes there. A copy of one slab does so at any size, while
+a wider one needs whole tiles of 8 rows. So query, key and value move slab by slab, and need no padding.
 """
 
 import dataclasses
@@ -9,37 +9,32 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.common.masking import Index, divide, zero_past
-from pallas_kernels.hopper.wgmma import column_sums, rows_of
-from pallas_kernels.mosaic.fragments import ROWS
-from pallas_kernels.mosaic.operands import pad
+from pallas_kernels.common.jax_internals import inline_ptx
+from pallas_kernels.common.masking import Index, divide
+from pallas_kernels.hopper.wgmma import SLAB, SLAB_BYTES, Matrix, column_sums, rows_of
+from pallas_kernels.mosaic.fragments import ROWS, zeros
+from pallas_kernels.mosaic.operands import static
 from pallas_kernels.mosaic.refs import Ref, store_directly, swizzled
 
 SHARED_BYTES = 227 * 1024
 BARRIER_BYTES = 512  # room for all of a kernel's barriers
 ALIGNMENT = 1024
-SLAB_BYTES = 128
 TMA_ROWS = 8
 
 
 def slab_columns(dtype: DTypeLike) -> int:
     return SLAB_BYTES // jnp.dtype(dtype).itemsize
-
-
-def for_tma(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
-    """[batch, length, heads, dim] as `load` needs it. Only heads wider than a slab are padded."""
-    x, slab = zero_past(x, lengths), slab_columns(x.dtype)
-    return x if x.shape[3] <= slab else pad(pad(x, 1, TMA_ROWS), 3, slab)
 
 
 @jax.tree_util.register_dataclass
@@ -65,9 +60,72 @@ def views(buffer: Ref) -> Sequence[Ref]:
     return tuple(buffer.views) if isinstance(buffer, _Slab) else (buffer, buffer)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Matrices:
+    """A `Matrix` for each stage of a ring."""
+
+    buffer: Ref
+    shape: tuple[int, int, int] = static()  # stages, rows, columns
+
+    @classmethod
+    def of(cls, shape: tuple[int, int, int], dtype: DTypeLike) -> "Matrices":
+        """The scratch type."""
+        stages, rows, columns = shape
+        return cls(rows_buffer((stages, pl.cdiv(columns, SLAB) * rows, SLAB), dtype), shape)
+
+    @property
+    def slabs(self) -> int:
+        return pl.cdiv(self.shape[2], SLAB)
+
+    def at(self, stage: Index) -> Matrix:
+        return Matrix(views(self.buffer)[0].at[stage], self.shape[1], self.shape[1:])
+
+    def load(self, stage: Index, source: Ref, barrier: Ref) -> None:
+        """Starts a copy for each slab."""
+        rows = self.shape[1]
+        for slab in range(self.slabs):
+            target = views(self.buffer)[1].at[stage, pl.ds(slab * rows, rows)]
+            plgpu.copy_gmem_to_smem(source.at[:, span(slab * SLAB, SLAB)], target, barrier)
+
+
+class Rows(NamedTuple):
+    """What fills a `Matrix`: a block of one head of a [batch, length, heads, dim] array."""
+
+    source: Ref
+    present: Index | None = None  # how many lie before a stated length; a weight of 0 would not stop a NaN
+
+    @classmethod
+    def of(cls, array: Ref, at: tuple[Index, Index, Index], count: int, length: Index = 0) -> "Rows":
+        """`length` is a band's. It is an int unless the call states it."""
+        batch, first, head = at
+        return cls(
+            array.at[batch, pl.ds(first, count), head], None if isinstance(length, int) else length - first
+        )
+
+
+def clear_from(matrix: Matrix, first: Index) -> None:
+    """Zeroes the rows from `first` on. The swizzle moves nothing between rows."""
+    rows, slabs = matrix.shape[0], pl.cdiv(matrix.shape[1], SLAB)
+    stores = (
+        f"@inside st.shared.v4.b32 [at + {i * matrix.height * SLAB_BYTES}], {{0, 0, 0, 0}};"
+        for i in range(slabs)
+    )
+    code = f"""{{ .reg .b32 at, end; .reg .pred inside;
+        mov.u32 at, %tid.x; and.b32 at, at, 127; mad.lo.s32 at, at, 16, $0;
+        mad.lo.s32 at, $1, {SLAB_BYTES}, at;
+        add.s32 end, $0, {rows * SLAB_BYTES}; setp.lt.s32 inside, at, end; {" ".join(stores)} }}"""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WG_SPLAT(()),) * 2)
+    def sixteen_rows(_: Any, *scalars: mgpu.FragmentedArray) -> None:
+        inline_ptx(code, *(x.registers.item() for x in scalars))
+
+    pl.loop(jnp.maximum(first, 0), np.int32(rows), step=16)(functools.partial(sixteen_rows, matrix.address()))
+
+
 def staging(warpgroups: int, slabs: int, dim: int, dtype: DTypeLike) -> Ref | None:
     """Buffers for `store`."""
-    slabs = min(slabs, dim // slab_columns(dtype))
+    slabs = min(slabs, pl.cdiv(dim, slab_columns(dtype)))
     return rows_buffer((warpgroups, slabs * ROWS, slab_columns(dtype)), dtype) if slabs else None
 
 
@@ -121,7 +179,10 @@ def store(
     for chunk in itertools.batched(pieces, buffer_rows // ROWS):
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for slab, (tile, _, start) in enumerate(chunk):
-            tiled[warpgroup, rows_of(slab)] = tile[:, start : start + columns].astype(buffers.dtype)
+            piece = tile[:, start : start + columns]
+            if missing := columns - piece.shape[1]:
+                piece = jnp.concatenate([piece, zeros(ROWS, missing)], axis=1)
+            tiled[warpgroup, rows_of(slab)] = piece.astype(buffers.dtype)
         plgpu.commit_smem()
         for slab, (_, array, start) in enumerate(chunk):
             plgpu.copy_smem_to_gmem(

@@ -14,13 +14,8 @@ from pallas_kernels.hopper.packing import Packing
 from pallas_kernels.mosaic.fragments import ROWS
 
 
-def refusal(packed: jax.Array, masks: Masks) -> str | None:
+def refusal(packed: jax.Array) -> str | None:
     """Of a call that the family takes: why its operands would have to be copied after all."""
-    _, length, _, dim = packed.shape
-    if masks.query_lengths is not None or masks.key_lengths is not None:
-        return "it zeroes what lies past stated lengths"
-    if dim > ROWS and (dim % ROWS or length % ROWS):
-        return f"above head dim {ROWS} it pads the dim and the length to multiples of {ROWS}"
     if packed.size >= 2**31:
         return f"it takes fewer than 2**31 elements an array, not {packed.size}"
     return None

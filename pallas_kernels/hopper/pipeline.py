@@ -1,5 +1,6 @@
 """Warp specialisation: the warpgroups' roles, the ring buffers between them, and ping-pong barriers."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common.masking import Index
 from pallas_kernels.hopper import memory
+from pallas_kernels.hopper.memory import Matrices, Rows
 from pallas_kernels.mosaic.refs import Ref
 
 REGISTERS, WARPGROUP = 65536, 128  # of a multiprocessor; threads
@@ -68,22 +70,46 @@ class Ring(NamedTuple):
     buffers: Sequence[Ref]  # each leads with the stage axis
     filled: Ref
     freed: Ref
+    landed: Ref  # for a stage that its writer must mend before it is filled
 
     @classmethod
     def of(cls, *buffers: Ref, readers: int, writers: int | None = None) -> "Ring":
-        """The scratch types. Without `writers`, one TMA copy fills each buffer."""
-        stages = buffers[0].shape[0]
+        """The scratch types. Without `writers`, TMA fills the buffers."""
+        stages, arrivals = buffers[0].shape[0], writers or _copies(buffers)
         return cls(
             buffers,
-            filled=plgpu.Barrier(num_arrivals=writers or len(buffers), num_barriers=stages),
+            filled=plgpu.Barrier(num_arrivals=arrivals, num_barriers=stages),
             freed=plgpu.Barrier(num_arrivals=readers, num_barriers=stages),
+            landed=None if writers else plgpu.Barrier(num_arrivals=arrivals),
         )
 
-    def load(self, turn: Index, *sources: Ref) -> None:
+    def load(self, turn: Index, *sources: Rows | Ref) -> None:
+        """Rows past a stated length become zeros."""
         self.claim(turn)
-        stage = self._stage(turn)
-        for source, buffer in zip(sources, self.buffers, strict=True):
-            memory.load(source, memory.views(buffer)[1].at[stage], self.filled.at[stage])
+        stage, pairs = self._stage(turn), list(zip(sources, self.buffers, strict=True))
+        cut = [(x.present, buffer) for x, buffer in pairs if isinstance(x, Rows) and x.present is not None]
+
+        def copy(barrier: Ref) -> None:
+            for x, buffer in pairs:
+                if isinstance(x, Rows):
+                    buffer.load(stage, x.source, barrier)
+                else:
+                    memory.load(x, buffer.at[stage], barrier)
+
+        def copy_and_clear() -> None:
+            copy(self.landed)
+            plgpu.barrier_wait(self.landed)
+            for present, buffer in cut:
+                memory.clear_from(buffer.at(stage), present)
+            plgpu.commit_smem()
+            for _ in range(_copies(self.buffers)):
+                self.publish(turn)
+
+        if cut:
+            is_cut = functools.reduce(jnp.logical_or, (present < x.shape[1] for present, x in cut))
+            lax.cond(is_cut, copy_and_clear, lambda: copy(self.filled.at[stage]))
+        else:
+            copy(self.filled.at[stage])
 
     def claim(self, turn: Index) -> list[Ref]:
         """Waits until the readers are done with this turn's stage."""
@@ -101,7 +127,7 @@ class Ring(NamedTuple):
         # An opaque address, or the compiler would hoist wgmma's descriptors out of loops and spill them.
         # Nor may it be a constant 0, which ptxas would read from a zeroed accumulator, serialising wgmma.
         stage = lax.optimization_barrier(self._stage(turn) if self._stages > 1 else turn >> 31)
-        return [memory.views(buffer)[0].at[stage] for buffer in self.buffers]
+        return [x.at(stage) if isinstance(x, Matrices) else x.at[stage] for x in self.buffers]
 
     def free(self, turn: Index, *, after_loads: bool = False) -> None:
         """`after_loads`: ordinary loads read the buffers, and need a fence before TMA writes again."""
@@ -115,6 +141,10 @@ class Ring(NamedTuple):
 
     def _stage(self, turn: Index) -> Index:
         return lax.rem(turn.astype(jnp.uint32), np.uint32(self._stages)).astype(jnp.int32)
+
+
+def _copies(buffers: Sequence[Ref]) -> int:
+    return sum(x.slabs if isinstance(x, Matrices) else 1 for x in buffers)
 
 
 class PingPong(NamedTuple):

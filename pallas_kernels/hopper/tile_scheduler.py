@@ -23,7 +23,6 @@ from pallas_kernels.common.contract import Inputs, Masks, Options
 from pallas_kernels.common.jax_internals import dtype_to_ir_type, inline_ptx, memref_ptr
 from pallas_kernels.common.masking import Band, Index, divide
 from pallas_kernels.hopper.pipeline import Ring
-from pallas_kernels.hopper.tiles import padded_dim
 from pallas_kernels.mosaic.fragments import ROWS
 from pallas_kernels.mosaic.operands import Bands, at_head, static
 from pallas_kernels.mosaic.refs import Ref
@@ -166,10 +165,10 @@ def _fetch_and_increment(_: Any, counter: Any, slot: Any) -> None:
         mgpu.FragmentedArray.splat(drawn, (1,), is_signed=True).store_untiled(slot)
 
 
-def heads_in_l2(inputs: Inputs, l2_mib: int, *, arrays: int) -> int:
-    """How many query heads may run together, if each streams this many arrays shaped like its keys."""
-    _, keys, kv_heads, dim = inputs.key.shape
-    streamed = arrays * keys * padded_dim(dim) * inputs.key.dtype.itemsize
+def heads_in_l2(inputs: Inputs, l2_mib: int, columns: int) -> int:
+    """How many query heads may run together, if each streams this many columns for each of its keys."""
+    _, keys, kv_heads, _ = inputs.key.shape
+    streamed = keys * columns * inputs.key.dtype.itemsize
     return max(l2_mib * 2**20 // streamed, 1) * (inputs.query.shape[2] // kv_heads)
 
 

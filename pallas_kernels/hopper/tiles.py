@@ -6,18 +6,34 @@ A kernel takes the first entry that fits in shared memory beside the call's bias
 import dataclasses
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from pallas_kernels.common.contract import Inputs, Options
+from pallas_kernels.common.contract import Inputs, Masks, Options
 
 TABLE_FILE = Path(__file__).with_suffix(".toml")
 TABLE: dict[str, dict[str, list[dict[str, Any]]]] = tomllib.loads(TABLE_FILE.read_text(encoding="utf-8"))
 MAX_HEAD_DIM = 256
+DELTA_DIM = 64
 
 
-def padded_dim(dim: int) -> int:
-    """The head dim that the products see."""
-    return dim + -dim % 64
+class Dims(NamedTuple):
+    """The head dims that the products see: multiples of 16."""
+
+    key: int
+    value: int
+
+    @classmethod
+    def of(cls, inputs: Inputs) -> "Dims":
+        return cls(*(x.shape[3] + -x.shape[3] % 16 for x in (inputs.key, inputs.value)))
+
+    @property
+    def is_narrow(self) -> bool:
+        return max(self) <= 64
+
+    @property
+    def splits_keys(self) -> bool:
+        """Beyond dim 128, dK or dV alone fills a warpgroup's registers."""
+        return max(self) > 128
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,38 +74,39 @@ class BiasTiles:
     bias_stages: int = 1
 
 
-def forward_tiles(inputs: Inputs, options: Options) -> list[ForwardTiles]:
+def _entries(kernel: str, dim: int) -> list[dict[str, Any]]:
+    """Those of the first list that reaches `dim`, and then those for wider heads, which need less room."""
+    return [entry for most, entries in TABLE[kernel].items() if dim <= int(most) for entry in entries]
+
+
+def forward_tiles(inputs: Inputs, masks: Masks, options: Options) -> list[ForwardTiles]:
     """At dim 64 the exponentials take as long as the products, and a third warpgroup hides more of them.
 
     On short rows its tall tile wastes too much on the diagonal and at the end, unless a bias adds work.
     A soft cap or a mod leaves it no registers.
     """
-    queries, dim = inputs.query.shape[1], padded_dim(inputs.query.shape[3])
+    queries, dims = inputs.query.shape[1], Dims.of(inputs)
     is_light = options.soft_cap is None and not options.mods.ops
-    is_tall = dim == 64 and is_light and queries > (4096 if inputs.bias is None else 512)
-    entries = TABLE["tall_forward"]["64"] * is_tall + TABLE["forward"][str(dim)]
-    return [ForwardTiles(**entry) for entry in entries]
+    is_tall = is_light and queries > (4096 if inputs.bias is None else 512)
+    entries = _entries("tall_forward", max(dims)) * is_tall + _entries("forward", dims.value)
+    takes_any_step = inputs.bias is None and not masks.is_irregular
+    return [ForwardTiles(**entry) for entry in entries if takes_any_step or entry["keys"] % 64 == 0]
 
 
-def key_tiles(dim: int) -> list[KeyTiles]:
-    return [KeyTiles(split=splits_keys(dim), **entry) for entry in TABLE["keys"][str(dim)]]
-
-
-def splits_keys(dim: int) -> bool:
-    """Beyond dim 128, dK or dV alone fills a warpgroup's registers."""
-    return dim > 128
+def key_tiles(dims: Dims) -> list[KeyTiles]:
+    return [KeyTiles(split=dims.splits_keys, **entry) for entry in _entries("keys", max(dims))]
 
 
 def has_room_for_delta(inputs: Inputs) -> bool:
     """Whether `bwd_dq` can hold out beside Q and dO."""
-    return padded_dim(inputs.query.shape[3]) == 64 and inputs.bias is None
+    return max(Dims.of(inputs)) <= DELTA_DIM and inputs.bias is None
 
 
-def query_tiles(dim: int, *, is_plain: bool) -> list[QueryTiles]:
+def query_tiles(dims: Dims, *, is_plain: bool) -> list[QueryTiles]:
     """Wide steps are for plain calls: they leave no registers for more, and overshoot a window's edges."""
-    entries = [QueryTiles(**entry) for entry in TABLE["queries"][str(dim)]]
+    entries = [QueryTiles(**entry) for entry in _entries("queries", dims.key)]
     return [tiles for tiles in entries if is_plain or tiles.keys == 64]
 
 
-def bias_tiles(dim: int) -> list[BiasTiles]:
-    return [BiasTiles(**entry) for entry in TABLE["bias"][str(dim)]]
+def bias_tiles(dims: Dims) -> list[BiasTiles]:
+    return [BiasTiles(**entry) for entry in _entries("bias", max(dims))]
