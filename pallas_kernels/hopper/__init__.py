@@ -7,35 +7,37 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.common.contract import Hardware, Inputs, Masks, Options, Strategy, workspace_strategy
-from pallas_kernels.hopper.tiles import MAX_HEAD_DIM, Dims, has_room_for_delta
+from pallas_kernels.hopper.tiles import MAX_DECODE_DIM, MAX_HEAD_DIM, Dims, has_room_for_delta
 
 # Keys a query, over the head dim, up to which zeroing and casting dQ cost more than two further products.
 SHORT_ROWS = 6
 WITHOUT_DELTA_PASS = 1.5  # how much further that holds where "recompute" needs no pass for delta
 
 
-def _operand_refusal(query: jax.Array, hardware: Hardware) -> str | None:
+def _operand_refusal(query: jax.Array, hardware: Hardware, most: int) -> str | None:
     """What attention and decoding both need."""
     if hardware.capability is None or hardware.capability[0] != 9:
         return "it needs an NVIDIA GPU of compute capability 9.x"
     if query.dtype not in (jnp.bfloat16, jnp.float16):
         return f"it takes bfloat16 and float16, not {query.dtype}"
-    if query.shape[3] % 8 or query.shape[3] > MAX_HEAD_DIM:
-        return f"it takes head dims that are multiples of 8 up to {MAX_HEAD_DIM}, not {query.shape[3]}"
+    if query.shape[3] % 8 or query.shape[3] > most:
+        return f"it takes head dims that are multiples of 8 up to {most}, not {query.shape[3]}"
     return None
 
 
 def refusal(inputs: Inputs, masks: Masks, options: Options) -> str | None:
-    reasons = [_operand_refusal(x, options.hardware) for x in (inputs.query, inputs.value)]
+    reasons = [_operand_refusal(x, options.hardware, MAX_HEAD_DIM) for x in (inputs.query, inputs.value)]
     if reason := reasons[0] or reasons[1] or options.mods.refusal():
         return reason
+    if inputs.bias is not None and Dims.of(inputs).is_wide:
+        return "it takes a bias only up to head dim 256"
     if (largest := max(x.size for x in inputs if x is not None)) >= 2**31:
         return f"it takes fewer than 2**31 elements an array, not {largest}"
     return None
 
 
 def decode_refusal(query: jax.Array, key_cache: jax.Array, options: Options) -> str | None:
-    if reason := _operand_refusal(query, options.hardware):
+    if reason := _operand_refusal(query, options.hardware, MAX_DECODE_DIM):
         return reason
     batch, queries, heads, dim = query.shape
     if (batch + options.hardware.multiprocessors) * queries * heads * dim >= 2**31:
@@ -47,6 +49,8 @@ def strategies(inputs: Inputs, masks: Masks, options: Options) -> list[Strategy]
     atomic, recompute = Strategy("atomic", deterministic=False), Strategy("recompute", deterministic=True)
     workspace = workspace_strategy(inputs)
     dims = Dims.of(inputs)
+    if dims.is_wide:
+        return [recompute]
     if dims.splits_keys:  # which doubles the additions to dQ
         return [workspace, recompute, atomic]
     short = SHORT_ROWS * dims.key * (WITHOUT_DELTA_PASS if has_room_for_delta(inputs) else 1)

@@ -5,6 +5,7 @@
     recompute   `bwd_dq` forms S and dP again for dQ: seven products
 
 A bias's gradient has a kernel of its own, `bwd_dbias`, which XLA drops when nothing asks for it.
+Heads wider than 256 have only `bwd_wide`.
 """
 
 import jax
@@ -17,6 +18,7 @@ from pallas_kernels.hopper.bwd_dkdv import bwd_dkdv
 from pallas_kernels.hopper.bwd_dq import bwd_dq
 from pallas_kernels.hopper.bwd_dq_workspace import bwd_dq_workspace
 from pallas_kernels.hopper.bwd_operands import BackwardCall
+from pallas_kernels.hopper.bwd_wide import bwd_wide
 
 
 def backward(
@@ -37,6 +39,8 @@ def backward(
 
 def run_kernels(call: BackwardCall, out_dtype: DTypeLike) -> tuple[BackwardCall, dict[str, jax.Array]]:
     """The call with its delta complete, and what the kernels gave. An atomic dQ still lacks the scale."""
+    if call.dims.is_wide:
+        return call, {name: bwd_wide(call, name, out_dtype) for name in ("query", "key", "value")}
     results = {}
     if call.options.backward == "recompute":
         results = bwd_dq(call, out_dtype)

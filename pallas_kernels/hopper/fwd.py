@@ -62,10 +62,10 @@ def forward(
     queries, dims, dtype = inputs.query.shape[1], Dims.of(inputs), inputs.query.dtype
 
     def mods(tiles: ForwardTiles) -> StagedMods:
-        return StagedMods.of(inputs, masks, options, (tiles.warpgroups * ROWS, tiles.keys))
+        return StagedMods.of(inputs, masks, options, (tiles.rows, tiles.keys))
 
     def shared(tiles: ForwardTiles) -> Shared:
-        rows, ring = tiles.warpgroups * ROWS, functools.partial(Ring.of, readers=tiles.warpgroups)
+        rows, ring = tiles.rows, functools.partial(Ring.of, readers=tiles.warpgroups)
         of_mods = mods(tiles).buffers(tiles.mod_stages)
         return Shared(
             query=ring(Matrices.of((tiles.query_stages, rows, dims.key), dtype)),
@@ -86,7 +86,7 @@ def forward(
             inputs,
             masks,
             options,
-            (tiles.warpgroups * ROWS, tiles.keys),
+            (tiles.rows, tiles.keys),
             together,
             operands=(inputs, masks),
             spare_rows=True,
@@ -145,7 +145,7 @@ class _Kernel:
 
         def load_query() -> None:
             at = tile.batch, tile.first_row, tile.head
-            shared.query.load(tile.number, Rows.of(refs.query, at, self.tiles.warpgroups * ROWS))
+            shared.query.load(tile.number, Rows.of(refs.query, at, self.tiles.rows))
 
         # In the order in which the buffers come free.
         first_loads = [load_query, lambda: load_key(0)]
@@ -169,9 +169,10 @@ class _Consumer:
     def __init__(self, kernel: _Kernel, tile: Tile, done: Index) -> None:
         self.kernel, self.shared, self.mods = kernel, kernel.shared, kernel.refs.mods
         self.tile, self.done, self.warpgroup = tile, done, lax.axis_index("warpgroup")
-        self.dim = kernel.shared.value.buffers[0].shape[2]
-        self.first_row = tile.first_row + self.warpgroup * ROWS
-        self.visit = tile.visitor(self.warpgroup)
+        split, dim = kernel.tiles.split, kernel.shared.value.buffers[0].shape[2]
+        self.part, self.dim = (0, dim // 2) if split else (self.warpgroup, dim)
+        self.first_slab = self.warpgroup * (self.dim // wgmma.SLAB) if split else 0
+        self.first_row, self.visit = tile.first_row + self.part * ROWS, tile.visitor(self.part)
         self.labels = self.mods.per_row.load_rows(tile.batch, tile.head, self.first_row)
         self.shared.query.wait(tile.number)
 
@@ -198,19 +199,22 @@ class _Consumer:
         weights, softmax = lax.fori_loop(np.int32(1), steps, one_step, (weights.astype(dtype), softmax))
         self.shared.query.free(self.tile.number)
         last = self.done + steps - 1
-        wgmma.multiply(out_acc, weights, *values.wait(last))
+        wgmma.multiply(out_acc, weights, self.value(last))
         out = out_acc[...]
         values.free(last)
         return out, softmax
+
+    def value(self, turn: Index) -> wgmma.Matrix:
+        return self.shared.value.wait(turn)[0].columns(self.first_slab, self.dim)
 
     def scores(self, step: Index, meanwhile: tuple[Ref, jax.Array] | None) -> jax.Array:
         """Q K'. The previous step's P V, from `meanwhile`, is still running when this returns."""
         shared, turn = self.shared, self.done + step
 
         def multiply(s_acc: Ref) -> jax.Array:
-            wgmma.multiply(s_acc, shared.query.at(self.tile.number)[0].rows(self.warpgroup * ROWS), key.T)
+            wgmma.multiply(s_acc, shared.query.at(self.tile.number)[0].rows(self.part * ROWS), key.T)
             if meanwhile is not None:
-                wgmma.multiply(*meanwhile, *shared.value.wait(turn - 1))
+                wgmma.multiply(*meanwhile, self.value(turn - 1))
             shared.ping_pong.pass_on(self.warpgroup)
             return plgpu.wgmma_accumulator_load(s_acc, wait_n=0 if meanwhile is None else 1)
 
@@ -228,7 +232,7 @@ class _Consumer:
         buffers = [] if ring is None else ring.wait(self.done + step)
         block = self.mods.score_tile(
             buffers,
-            self.warpgroup,
+            self.part,
             self.labels,
             self.tile.band,
             (self.tile.batch, self.tile.head),
@@ -251,7 +255,11 @@ class _Consumer:
         outputs, tile = self.kernel.outputs, self.tile
         factor, lse = softmax.finish(self.mods.log2_scale, self.mods.options.dropout_rate)
         tiles = operands.out_tiles(outputs, out * along_rows(factor, self.dim))
-        memory.store(tiles, self.shared.out, self.warpgroup, (tile.batch, self.first_row, tile.head))
-        for ref, x in zip((outputs.lse, outputs.lse_remainder), lse, strict=False):
-            if ref is not None:
-                ref[tile.batch, tile.head, pl.ds(self.first_row, ROWS)] = x
+        at = tile.batch, self.first_row, tile.head
+        memory.store(tiles, self.shared.out, self.warpgroup, at, first_column=self.first_slab * wgmma.SLAB)
+
+        @pl.when(self.warpgroup == 0 if self.kernel.tiles.split else True)
+        def _() -> None:
+            for ref, x in zip((outputs.lse, outputs.lse_remainder), lse, strict=False):
+                if ref is not None:
+                    ref[tile.batch, tile.head, pl.ds(self.first_row, ROWS)] = x

@@ -81,12 +81,14 @@ class Matrices:
     def at(self, stage: Index) -> Matrix:
         return Matrix(views(self.buffer)[0].at[stage], self.shape[1], self.shape[1:])
 
-    def load(self, stage: Index, source: Ref, barrier: Ref) -> None:
+    def load(self, stage: Index, block: "Rows", barrier: Ref) -> None:
         """Starts a copy for each slab."""
         rows = self.shape[1]
         for slab in range(self.slabs):
             target = views(self.buffer)[1].at[stage, pl.ds(slab * rows, rows)]
-            plgpu.copy_gmem_to_smem(source.at[:, span(slab * SLAB, SLAB)], target, barrier)
+            plgpu.copy_gmem_to_smem(
+                block.source.at[:, span(block.first_column + slab * SLAB, SLAB)], target, barrier
+            )
 
 
 class Rows(NamedTuple):
@@ -94,6 +96,7 @@ class Rows(NamedTuple):
 
     source: Ref
     present: Index | None = None  # how many lie before a stated length; a weight of 0 would not stop a NaN
+    first_column: int = 0
 
     @classmethod
     def of(cls, array: Ref, at: tuple[Index, Index, Index], count: int, length: Index = 0) -> "Rows":

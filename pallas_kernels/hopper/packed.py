@@ -11,11 +11,14 @@ from pallas_kernels.hopper import fwd
 from pallas_kernels.hopper.bwd import run_kernels
 from pallas_kernels.hopper.bwd_operands import BackwardCall
 from pallas_kernels.hopper.packing import Packing
+from pallas_kernels.hopper.tiles import Dims
 from pallas_kernels.mosaic.fragments import ROWS
 
 
 def refusal(packed: jax.Array) -> str | None:
     """Of a call that the family takes: why its operands would have to be copied after all."""
+    if Dims(*[packed.shape[3]] * 2).is_wide:
+        return "the gradients of wide heads come from a kernel each"
     if packed.size >= 2**31:
         return f"it takes fewer than 2**31 elements an array, not {packed.size}"
     return None

@@ -92,7 +92,7 @@ class Ring(NamedTuple):
         def copy(barrier: Ref) -> None:
             for x, buffer in pairs:
                 if isinstance(x, Rows):
-                    buffer.load(stage, x.source, barrier)
+                    buffer.load(stage, x, barrier)
                 else:
                     memory.load(x, buffer.at[stage], barrier)
 

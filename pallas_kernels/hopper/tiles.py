@@ -12,19 +12,26 @@ from pallas_kernels.common.contract import Inputs, Masks, Options
 
 TABLE_FILE = Path(__file__).with_suffix(".toml")
 TABLE: dict[str, dict[str, list[dict[str, Any]]]] = tomllib.loads(TABLE_FILE.read_text(encoding="utf-8"))
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM, MAX_DECODE_DIM = 512, 256
+CHUNK = 128  # columns of a wide head that two consumers share
 DELTA_DIM = 64
 
 
 class Dims(NamedTuple):
-    """The head dims that the products see: multiples of 16."""
+    """The head dims that the products see: multiples of 16, or of `CHUNK` for wide heads."""
 
     key: int
     value: int
 
     @classmethod
     def of(cls, inputs: Inputs) -> "Dims":
-        return cls(*(x.shape[3] + -x.shape[3] % 16 for x in (inputs.key, inputs.value)))
+        dims = cls(inputs.key.shape[3], inputs.value.shape[3])
+        return cls(*(dim + -dim % (CHUNK if dims.is_wide else 16) for dim in dims))
+
+    @property
+    def is_wide(self) -> bool:
+        """Then 64 rows of a result need the registers of two warpgroups."""
+        return max(self) > 256
 
     @property
     def is_narrow(self) -> bool:
@@ -39,12 +46,17 @@ class Dims(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ForwardTiles:
     warpgroups: int = 2  # that compute; each owns 64 queries
+    split: bool = False  # both take the same 64 queries, and half of the value's columns
     keys: int  # a step
     stages: int
     query_stages: int = 2
     mod_stages: int = 2  # of the bias, the mask and the keys' labels
     slabs: int = 2  # of 8 KiB a warpgroup, through which results leave
     l2_mib: int = 8  # for the keys and values of the heads that run together
+
+    @property
+    def rows(self) -> int:
+        return 64 if self.split else 64 * self.warpgroups
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -89,6 +101,8 @@ def forward_tiles(inputs: Inputs, masks: Masks, options: Options) -> list[Forwar
     is_light = options.soft_cap is None and not options.mods.ops
     is_tall = is_light and queries > (4096 if inputs.bias is None else 512)
     entries = _entries("tall_forward", max(dims)) * is_tall + _entries("forward", dims.value)
+    if dims.is_wide:
+        return [ForwardTiles(split=True, **entry) for entry in _entries("wide_forward", max(dims))]
     takes_any_step = inputs.bias is None and not masks.is_irregular
     return [ForwardTiles(**entry) for entry in entries if takes_any_step or entry["keys"] % 64 == 0]
 
