@@ -50,7 +50,7 @@ def context_parallel_attention(
     Args:
         query: [batch, queries, heads, dim].
         key: [batch, keys, kv_heads, dim].
-        value: like `key`.
+        value: [batch, keys, kv_heads, value_dim].
         mesh: its axes may be Auto or Explicit.
         axis_name: the axis to split the sequence over.
         strategy: "ring" passes keys and values from device to device. "all_gather" gives each device

@@ -75,9 +75,9 @@ def merge(first: Result, second: Result) -> Result:
     return first[0] * weights[0] + second[0] * weights[1], largest + jnp.log(total)
 
 
-def nothing_seen(query: jax.Array) -> Result:
-    out = jnp.zeros_like(query, jnp.float32)
-    return out, out[..., 0].swapaxes(1, 2) - jnp.inf
+def nothing_seen(inputs: Inputs) -> Result:
+    zeros = jnp.zeros_like(inputs.query[..., 0], jnp.float32)  # sharded as the query is
+    return jnp.broadcast_to(zeros[..., None], inputs.out_shape), zeros.swapaxes(1, 2) - jnp.inf
 
 
 def zeros_like[T](arrays: T) -> T:

@@ -57,7 +57,7 @@ def ring_attention(
     Args:
         query: this device's [batch, queries, heads, dim].
         key: this device's [batch, keys, kv_heads, dim].
-        value: like `key`.
+        value: this device's [batch, keys, kv_heads, value_dim].
         axis_name: the mesh axis that splits the sequence.
         layout: "contiguous", or "zigzag" for arrays that went through `to_zigzag`, which balances
             causal work.
@@ -162,9 +162,10 @@ def attend_call(call: Call, axis_name: Hashable, strategy: str, request: Request
 def _passes(call: Call, axis_name: Hashable, strategy: str, request: Request, *, zigzag: bool) -> vjp.Passes:
     count, inputs, options = lax.axis_size(axis_name), call.inputs, call.options
     if strategy == "all_gather":  # a family may refuse the size of the gathered keys
-        batch, keys, *rest = inputs.key.shape
-        gathered: Any = jax.ShapeDtypeStruct((batch, keys * count, *rest), inputs.key.dtype)
-        inputs = inputs._replace(key=gathered, value=gathered)
+        key, value = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((len(x), x.shape[1] * count, *x.shape[2:]), x.dtype), inputs[1:3]
+        )
+        inputs = inputs._replace(key=key, value=value)
     reasons = dispatch.refusals(inputs, call.masks, options, request)
     kernels = Kernels(dispatch.choose(reasons, request, options.hardware, inputs.query.dtype), request)
     if count == 1 or strategy == "ulysses":

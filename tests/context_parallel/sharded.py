@@ -55,12 +55,12 @@ def results(attend, call):
             lambda arrays: attend(**arrays, **options, return_residual=True), arrays, cotangents
         )
 
-    return jax.device_get(jax.jit(run)(arrays, reference.cotangents_for(call["query"])))
+    return jax.device_get(jax.jit(run)(arrays, reference.cotangents_for(call["query"], call["value"])))
 
 
 def check(attend, **call):
     got = results(attend, call)
     reference.assert_within_contract(
-        got, *reference.references(call, reference.cotangents_for(call["query"]))
+        got, *reference.references(call, reference.cotangents_for(call["query"], call["value"]))
     )
     return got

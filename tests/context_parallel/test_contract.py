@@ -76,3 +76,17 @@ def test_shards_meet_the_contract(strategy, count, layout, name, dtype):
 def test_global_arrays_of_a_length_that_does_not_divide(strategy, count, length, name):
     arrays = operands(2, length, length, 8, 2, 16, "float32")
     check(through_global_arrays(count, strategy), **arrays, **features(name, length))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "dim", "value_dim", "name", "dtype"),
+    [
+        case("ring", 192, 128, "packed", "bfloat16"),
+        case("ring", 64, 128, "sliding", "float32", slow=True),
+        case("all_gather", 72, 40, "causal", "float16", slow=True),
+        case("ulysses", 64, 128, "dropout", "bfloat16", slow=True),
+    ],
+)
+def test_the_value_may_have_a_head_dim_of_its_own(strategy, dim, value_dim, name, dtype):
+    arrays = operands(2, 37, 37, 4, 2, (dim, value_dim), dtype)
+    check(through_global_arrays(2, strategy), **arrays, **features(name, 37))

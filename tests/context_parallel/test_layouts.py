@@ -57,13 +57,16 @@ def test_devices_deal_the_same_order_among_themselves(count):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-def test_a_ring_buffer_keeps_every_bit(dtype):
-    def noise(dtype, seed, shape=(2, 11, 3, 5)):  # NaNs and subnormals among it
+@pytest.mark.parametrize("dims", [(5, 5), (6, 4), (1, 3)], ids=str)
+def test_a_ring_buffer_keeps_every_bit(dtype, dims):
+    keys, values = ((2, 11, 3, dim) for dim in dims)
+
+    def noise(dtype, seed, shape):  # NaNs and subnormals among it
         size = np.prod(shape) * jnp.dtype(dtype).itemsize
         return np.frombuffer(np.random.default_rng(seed).bytes(size), jnp.dtype(dtype)).reshape(shape)
 
-    block = KeyBlock(noise(dtype, 0), noise(dtype, 1), noise("int32", 2, (2, 11)))
-    gradients = noise("float32", 3), noise("float32", 4)
+    block = KeyBlock(noise(dtype, 0, keys), noise(dtype, 1, values), noise("int32", 2, (2, 11)))
+    gradients = noise("float32", 3, keys), noise("float32", 4, values)
     buffer = jax.jit(RingBuffer.of)(block, gradients)
     opened = jax.jit(lambda buffer: (*buffer.block(), *buffer.gradients()))(buffer)
     assert [np.asarray(x).tobytes() for x in opened] == [x.tobytes() for x in (*block, *gradients)]
