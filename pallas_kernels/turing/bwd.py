@@ -38,13 +38,13 @@ def backward(
     per_query = {"lse": lse if forms_logits(options, inputs.bias) else lse * LOG2E, "delta": delta}
     per_query |= operands.lse_remainder(upstream)
     arrays = *inputs[:3], upstream.d_out.astype(inputs.query.dtype)
-    like_query, like_key = (jax.ShapeDtypeStruct(x.shape, out_dtype) for x in inputs[:2])
+    like_query, like_key, like_value = (jax.ShapeDtypeStruct(x.shape, out_dtype) for x in inputs[:3])
     loop_of = functools.partial(Mainloop.of, inputs, masks, options, per_query=per_query)
 
     over_keys = loop_of("bwd_dq", per_query=per_query | operands.centre_slope(upstream))
     d_query = over_keys.run(_bwd_dq, (*arrays, upstream.centre), like_query, (batch, heads))
     d_key, d_value = loop_of("bwd_dkdv", transposed=True).run(
-        _bwd_dkdv, arrays, (like_key,) * 2, (batch, kv_heads)
+        _bwd_dkdv, arrays, (like_key, like_value), (batch, kv_heads)
     )
     d_bias = None if inputs.bias is None else bwd_dbias(inputs.bias, arrays, loop_of)
     return vary_like(Inputs(d_query, d_key, d_value, d_bias), (inputs, masks, upstream))
@@ -53,7 +53,7 @@ def backward(
 def _bwd_dq(
     program: Program, query: Ref, key: Ref, value: Ref, d_out: Ref, centre: Ref, d_query: Ref
 ) -> None:
-    batch, head = program.batch, program.head
+    batch, head, dim = program.batch, program.head, key.shape[3]
     queries, d_outs = program.keep(batch, head, query, d_out)
 
     def step(sums: Sums, block: ScoreTile, keys: Ref, values: Ref) -> Sums:
@@ -68,8 +68,8 @@ def _bwd_dq(
         return products.multiply(rounded, keys, sums[0]), sums[1] + fragments.strip_sums(factors)
 
     streamed, rows = [x.at[batch, :, kv_head(head, query, key)] for x in (key, value)], program.tiles.rows
-    total, factors = program.fold(batch, head, streamed, step, (zeros(rows, program.dim), zeros(rows, STRIP)))
-    total -= along_rows(factors.sum(1), program.dim) * fragments.load_centre(centre.at[batch, head], rows)
+    total, factors = program.fold(batch, head, streamed, step, (zeros(rows, dim), zeros(rows, STRIP)))
+    total -= along_rows(factors.sum(1), dim) * fragments.load_centre(centre.at[batch, head], rows)
     program.store(d_query, total * program.options.scale)
 
 
@@ -92,7 +92,7 @@ def _bwd_dkdv(
         head = program.head * group + member
         return program.fold(batch, head, [x.at[batch, :, head] for x in (query, d_out)], step, sums)
 
-    empty = zeros(program.tiles.rows, program.dim)
-    d_keys, d_values = lax.fori_loop(np.int32(0), np.int32(group), add_head, (empty, empty))
+    empty = zeros(program.tiles.rows, key.shape[3]), zeros(program.tiles.rows, value.shape[3])
+    d_keys, d_values = lax.fori_loop(np.int32(0), np.int32(group), add_head, empty)
     program.store(results[0], d_keys * options.scale)
     program.store(results[1], d_values * (1 / (1 - options.dropout_rate)))

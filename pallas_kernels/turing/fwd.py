@@ -35,20 +35,18 @@ def _attend(program: Program, query: Ref, key: Ref, value: Ref, outputs: Outputs
         program.tiles.rows,
         program.loop.mods.log2_scale,
     )
-    [queries] = program.keep(batch, head, query)
+    [queries], dim = program.keep(batch, head, query), value.shape[3]
 
     def step(state: State, block: ScoreTile, keys: Ref, values: Ref) -> State:
         logits, _ = block.masked_logits(products.multiply(queries, keys, transposed=True))
         softmax, weights, rescale = state[1].update(logits, log2_scale, find_max=products.row_max)
-        out = state[0] * along_rows(rescale, program.dim)
+        out = state[0] * along_rows(rescale, dim)
         return products.multiply(block.drop(weights)[0].astype(values.dtype), values, out), softmax
 
     streamed = [x.at[batch, :, kv_head(head, query, key)] for x in (key, value)]
-    out, softmax = program.fold(
-        batch, head, streamed, step, (zeros(rows, program.dim), OnlineSoftmax.empty(rows))
-    )
+    out, softmax = program.fold(batch, head, streamed, step, (zeros(rows, dim), OnlineSoftmax.empty(rows)))
     factor, lse = softmax.finish(log2_scale, program.options.dropout_rate)
-    for tile, array in operands.out_tiles(outputs, out * along_rows(factor, program.dim)):
+    for tile, array in operands.out_tiles(outputs, out * along_rows(factor, dim)):
         program.store(array, tile)
     per_query: list[Ref] = [ref for ref in (outputs.lse, outputs.lse_remainder) if ref is not None]
     for ref, x in zip(per_query, lse, strict=False):

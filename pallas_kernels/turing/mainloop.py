@@ -1,7 +1,8 @@
 """What the attention kernels share: a program keeps some rows, and loops over the blocks of columns they see.
 
 Rows are queries and columns keys, except in a `transposed` loop. Two arrays stream through shared memory
-(K and V, or Q and dO), along with a few numbers for each column.
+(K and V, or Q and dO), along with a few numbers for each column. Of such a pair, kept or streamed, the first
+has the key's head dim and the second the value's.
 """
 
 import dataclasses
@@ -79,19 +80,22 @@ class Mainloop:
         results: Any,
         owners: Sequence[int],
     ) -> Any:
-        """Calls `body(program, *arrays, results)` on each tile of rows of the (batch, heads) `owners`."""
-        tiles, dim, dtype = self.tiles, arrays[0].shape[3], arrays[0].dtype
+        """Calls `body(program, *arrays, results)` on each tile of rows of the (batch, heads) `owners`.
+
+        `arrays` begin with Q, K and V.
+        """
+        tiles, dims, dtype = self.tiles, [x.shape[3] for x in arrays[1:3]], arrays[0].dtype
         names = len(self.mods.per_column.names)
         shared = Shared(
-            [copies.buffer((tiles.stages, tiles.block, dim), dtype)] * 2,
+            [copies.buffer((tiles.stages, tiles.block, dim), dtype) for dim in dims],
             plgpu.SMEM((tiles.stages, names, tiles.block), jnp.uint32) if names else None,
-            [copies.buffer((tiles.warpgroups, tiles.rows, dim), dtype)] * tiles.parked,
+            [copies.buffer((tiles.warpgroups, tiles.rows, dim), dtype) for dim in dims[2 - tiles.parked :]],
         )
 
         types, tree = jax.tree.flatten(results)
 
         def kernel(loop: Mainloop, inputs: Sequence[Ref], *refs: Ref) -> None:
-            body(Program(loop, refs[-1], owners, dim), *inputs, jax.tree.unflatten(tree, refs[:-1]))
+            body(Program(loop, refs[-1], owners), *inputs, jax.tree.unflatten(tree, refs[:-1]))
 
         programs = owners[0] * owners[1] * self.row_tiles
         launch = pipeline.launch(kernel, self.name, tuple(types), shared, programs, tiles.warpgroups)
@@ -133,8 +137,8 @@ def _mask_and_bias(
 class Program:
     """One warpgroup's part in the main loop, inside the kernel."""
 
-    def __init__(self, loop: Mainloop, shared: Shared, owners: Sequence[int], dim: int) -> None:
-        self.loop, self.shared, self.tiles, self.dim = loop, shared, loop.tiles, dim
+    def __init__(self, loop: Mainloop, shared: Shared, owners: Sequence[int]) -> None:
+        self.loop, self.shared, self.tiles = loop, shared, loop.tiles
         self.options, self.warpgroup = loop.mods.options, lax.axis_index("warpgroup")
         self.batch, self.head, tile = pipeline.coordinates(*owners, loop.row_tiles)
         # Under a causal mask the last queries and the first keys have the most work, so they start first.
@@ -145,7 +149,10 @@ class Program:
         """This warpgroup's rows of each array. The last ones are parked, and ready once `fold` has begun."""
         rows, limit = self.tiles.rows, self.loop.bands.at(batch).rows
         sources, held = [array.at[batch, :, head] for array in arrays], len(arrays) - self.tiles.parked
-        places = [buffer.at[self.warpgroup, :, : self.dim] for buffer in self.shared.parked]
+        places = [
+            buffer.at[self.warpgroup, :, : source.shape[1]]
+            for buffer, source in zip(self.shared.parked, sources[held:], strict=True)
+        ]
         for source, place in zip(sources[held:], places, strict=True):
             copies.stash(place, copies.fetch(source, self.first_row, limit, rows))
         return [copies.read(source, self.first_row, limit, rows) for source in sources[:held]] + places
@@ -165,6 +172,9 @@ class Program:
         mine = pl.ds(self.warpgroup * part, part)
         rows = mods.per_row.load_rows(batch, head, self.first_row, tiles.rows)
 
+        def buffers(stage: Index, rows: Any) -> list[Ref]:
+            return [x.at[stage, rows, : of.shape[1]] for x, of in zip(shared.streamed, streamed, strict=True)]
+
         def fetch(block: Index) -> list[jax.Array]:
             wanted = block < end
             start = jnp.where(wanted, block, 0) * tiles.block + mine.start
@@ -175,8 +185,8 @@ class Program:
             return fetched
 
         def stash(stage: Index, fetched: Sequence[jax.Array]) -> None:
-            for buffer, x in zip(shared.streamed, fetched[:2], strict=True):
-                copies.stash(buffer.at[stage, mine, : self.dim], x)
+            for buffer, x in zip(buffers(stage, mine), fetched[:2], strict=True):
+                copies.stash(buffer, x)
             if shared.per_column is not None:
                 copies.stash(shared.per_column.at[stage, :, mine], fetched[2])
 
@@ -187,7 +197,7 @@ class Program:
             block = ScoreTile(
                 mods, band, (batch, head), corner, shape, visit.needs_mask, rows, columns, *windows, False
             )
-            return step(state, block, *(buffer.at[stage, :, : self.dim] for buffer in shared.streamed))
+            return step(state, block, *buffers(stage, slice(None)))
 
         return Stream(visit, end, fetch, stash, tiles.stages).run(first, compute, state)
 

@@ -35,4 +35,5 @@ def tiles_for(kernel: str, inputs: Inputs, masks: Masks, options: Options) -> Ti
     # Beside its sums for the keys' centre, `bwd_dq` has no room for labels either.
     crowded |= kernel == "bwd_dq" and (masks.query_segments is not None or masks.dropout_seeds is not None)
     by_dim = NARROW if crowded else TABLE[kernel]
-    return next(tiles for largest, tiles in by_dim.items() if inputs.query.shape[3] <= largest)
+    dim = max(inputs.key.shape[3], inputs.value.shape[3])
+    return next(tiles for largest, tiles in by_dim.items() if dim <= largest)

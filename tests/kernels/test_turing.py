@@ -109,3 +109,9 @@ def test_the_interpreter_notices_a_missing_barrier(monkeypatch, request):
 def test_every_head_dim(turing, dim):
     """Each has its own padding in shared memory, and its own mix of loads."""
     check("turing", **operands(2, 333, 333, 4, 2, dim, jnp.float16), is_causal=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", range(8, 129, 8))
+def test_every_value_dim(turing, dim):
+    check("turing", **operands(2, 333, 333, 4, 2, (136 - dim, dim), jnp.float16), is_causal=True)

@@ -41,13 +41,14 @@ def compile_all(dim, dtype, features=()):
 
         out, pull = jax.vjp(attend, query, key, value, bias if "bias" in features else None)
         newest = query[:, : 3 + len(features)]  # so that each case has decoding kernels of its own
-        return pull(out), jaxattn.decode_attention(newest, key, value, ids[:, 2], implementation="turing")
+        return pull(out), jaxattn.decode_attention(newest, key, key, ids[:, 2], implementation="turing")
 
-    query, key = (Shape((2, LENGTH, heads, dim), dtype) for heads in (HEADS, 2))
+    dim, value_dim = dim if isinstance(dim, tuple) else (dim, dim)
+    query, key, value = (Shape((2, LENGTH, *x), dtype) for x in ((HEADS, dim), (2, dim), (2, value_dim)))
     pairs = [Shape((1, HEADS, LENGTH, LENGTH), kind) for kind in ("float32", "bool")]
     with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1"):
         absent_gpu.compile_program(
-            step, query, key, key, *pairs, Shape((2, LENGTH), "int32"), Shape((2,), "uint32")
+            step, query, key, value, *pairs, Shape((2, LENGTH), "int32"), Shape((2,), "uint32")
         )
     codes = [file.read_text() for file in Path(os.environ["MOSAIC_GPU_DUMP_TO"]).glob("*.ptx")]
     return absent_gpu.take_ptxas_report(), {re.search(r"turing_(\w+?)_mosaic", x)[1]: x for x in codes}
@@ -90,7 +91,17 @@ def test_the_t4s_code_runs_on_tensor_cores(on_t4):
 
 @slow
 @pytest.mark.parametrize(
-    ("dim", "features"), [(80, ()), (128, ()), (64, TRAINING), (64, EVERYTHING), (128, EVERYTHING)], ids=str
+    ("dim", "features"),
+    [
+        (80, ()),
+        (128, ()),
+        (64, TRAINING),
+        (64, EVERYTHING),
+        (128, EVERYTHING),
+        pytest.param((72, 128), (), marks=pytest.mark.exhaustive),
+        pytest.param((128, 40), TRAINING, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
 )
 def test_a_t4_spills_a_few_words_at_most(on_t4, dim, features):
     report, _ = on_t4(compile_all, dim, "float16", features)
