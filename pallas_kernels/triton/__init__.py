@@ -23,24 +23,24 @@ MAX_HEAD_DIM = 256
 MAX_OFFSET = 2**31
 
 
-def _operand_refusal(query: jax.Array, key: jax.Array, hardware: Hardware) -> str | None:
+def _operand_refusal(inputs: Inputs, hardware: Hardware) -> str | None:
     """What attention and decoding both need."""
+    query, key, value, _ = inputs
     if reason := toolchain.refusal(hardware.capability):
         return reason
     if query.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
         return f"it takes bfloat16, float16 and float32, not {query.dtype}"
-    if query.shape[3] % 8 or query.shape[3] > MAX_HEAD_DIM:
-        return f"it takes head dims that are multiples of 8 up to {MAX_HEAD_DIM}, not {query.shape[3]}"
+    for dim in (dims := (key.shape[3], value.shape[3])):
+        if dim % 8 or dim > MAX_HEAD_DIM:
+            return f"it takes head dims that are multiples of 8 up to {MAX_HEAD_DIM}, not {dim}"
     # The keys' gradients may be formed for each query head.
-    if (largest := max(query.shape[1], key.shape[1]) * math.prod(query.shape[2:])) >= MAX_OFFSET:
+    if (largest := max(query.shape[1], key.shape[1]) * query.shape[2] * max(dims)) >= MAX_OFFSET:
         return f"it takes fewer than 2**31 elements in length x heads x dim, not {largest}"
     return None
 
 
 def refusal(inputs: Inputs, masks: Masks, options: Options) -> str | None:
-    if inputs.value.shape[3] != inputs.key.shape[3]:
-        return "it takes no value with a head dim of its own"
-    if reason := _operand_refusal(inputs.query, inputs.key, options.hardware) or options.mods.refusal():
+    if reason := _operand_refusal(inputs, options.hardware) or options.mods.refusal():
         return reason
     for name, x in (("bias", inputs.bias), ("mask", masks.dense)):
         if x is not None and (size := math.prod(x.shape[2:])) >= MAX_OFFSET:
@@ -49,7 +49,7 @@ def refusal(inputs: Inputs, masks: Masks, options: Options) -> str | None:
 
 
 def decode_refusal(query: jax.Array, key_cache: jax.Array, options: Options) -> str | None:
-    return _operand_refusal(query, key_cache, options.hardware)
+    return _operand_refusal(Inputs(query, key_cache, key_cache), options.hardware)
 
 
 def strategies(inputs: Inputs, masks: Masks, options: Options) -> list[Strategy]:

@@ -42,7 +42,7 @@ def backward(
         "lse": lse if call.forms_logits else lse * LOG2E,
         "lse_remainder": jax.tree.map(lambda x: whole_tiles(x * LOG2E), upstream.lse_remainder),
         "delta": delta,
-        "centre": jnp.pad(upstream.centre, ((0, 0), (0, 0), (0, call.width - inputs.query.shape[3]))),
+        "centre": upstream.centre,
         "centre_slope": jax.tree.map(whole_tiles, upstream.centre_slope),
     }
     results = _bwd_dkdv(call, inputs, masks, options, operands, out_dtype)
@@ -62,16 +62,17 @@ def _bwd_dkdv(
     operands: dict[str, Any],
     out_dtype: DTypeLike,
 ) -> Arrays:
-    batch, keys, kv_heads, dim = inputs.key.shape
+    batch, keys, kv_heads, _ = inputs.key.shape
     wanted = PROGRAMS_A_MULTIPROCESSOR * options.hardware.multiprocessors
     unshared = batch * kv_heads * call.key_tiles
     shares = next(
         (n for n in range(1, call.group) if call.group % n == 0 and n * unshared >= wanted), call.group
     )
-    sums = jax.ShapeDtypeStruct(
-        (batch, keys, kv_heads * shares, dim), out_dtype if shares == 1 else jnp.float32
-    )
-    shapes = {"d_key": sums, "d_value": sums}
+    dtype = out_dtype if shares == 1 else jnp.float32
+    shapes = {
+        name: jax.ShapeDtypeStruct((batch, keys, kv_heads * shares, x.shape[3]), dtype)
+        for name, x in (("d_key", inputs.key), ("d_value", inputs.value))
+    }
     if options.backward == "atomic":
         shapes["d_query"] = jax.ShapeDtypeStruct(inputs.query.shape, jnp.float32)
     elif options.backward == "workspace":
@@ -86,7 +87,8 @@ def _bwd_dkdv(
     results |= dataclasses.replace(launch, results=shapes)(operands)
     if shares > 1:
         for name in ("d_key", "d_value"):
-            results[name] = results[name].reshape(batch, keys, kv_heads, shares, dim).sum(3).astype(out_dtype)
+            by_share = results[name].reshape(batch, keys, kv_heads, shares, results[name].shape[3])
+            results[name] = by_share.sum(3).astype(out_dtype)
     return results
 
 

@@ -18,7 +18,7 @@ from triton.language import constexpr, tensor
 from pallas_kernels.common.block_map import BlockMap
 from pallas_kernels.common.contract import Inputs, Masks, Options
 from pallas_kernels.triton.launch import Launch
-from pallas_kernels.triton.memory import at_head, product
+from pallas_kernels.triton.memory import at_head
 from pallas_kernels.triton.operands import (
     head_of,
     load_keys,
@@ -26,6 +26,7 @@ from pallas_kernels.triton.operands import (
     per_query_pointers,
 )
 from pallas_kernels.triton.params import Counts, Params
+from pallas_kernels.triton.products import row_products
 from pallas_kernels.triton.scores import d_logits_of, positions, weights_of
 from pallas_kernels.triton.tile_scheduler import listed_visits, read_visits, visible_blocks, visit
 
@@ -114,7 +115,7 @@ def attention_bwd_dbias(
         own_lse = tl.load(per_query_pointers(lse, call.layouts.lse, head, first_query, call))
         own_delta = tl.load(per_query_pointers(delta, call.layouts.delta, head, first_query, call))
 
-        scores, d_weights = product(q, tl.trans(k), None, call), product(do, tl.trans(v), None, call)
+        scores, d_weights = row_products(q, k, None, call), row_products(do, v, None, call)
         weights = weights_of(scores, own_lse, masked, head, block, call)[0]
         total += d_logits_of(weights, d_weights, own_delta, head, block, call)
 

@@ -14,8 +14,9 @@ from triton.language import constexpr, tensor
 
 from pallas_kernels.common.contract import Inputs, Masks, Options, Upstream
 from pallas_kernels.triton.launch import Launch
-from pallas_kernels.triton.memory import at_head, load_rows, product, to_tf32
+from pallas_kernels.triton.memory import at_head, load_rows
 from pallas_kernels.triton.params import Params
+from pallas_kernels.triton.products import product, row_products, to_tf32
 from pallas_kernels.triton.tile_scheduler import own_tile
 from pallas_kernels.triton.tiles import Tiles
 
@@ -45,9 +46,10 @@ def attention_delta(out: tensor, d_out: tensor, delta: tensor, call: constexpr) 
     do = load_rows(
         at_head(d_out, call.layouts.d_out, batch, head), layout, first, call.queries, call, of_keys=False
     )
-    square = product(do, tl.trans(o), None, call)
+    square = row_products(do, o, None, call)
     if call.precision == "tf32":  # out itself must stay unrounded
-        square = product(do, tl.trans(o - to_tf32(o)), square, call)
+        for part in tl.static_range(layout.parts):
+            square = product(do[part], tl.trans(o[part] - to_tf32(o[part])), square, call)
     sums = tl.sum(tl.where(rows[:, None] == rows[None, :], square, 0.0), 1)
     tl.store(
         at_head(delta, call.layouts.delta, batch, head) + first + rows, sums, first + rows < call.queries

@@ -10,15 +10,16 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from pallas_kernels.triton.memory import add_rows, at_head, product, store_rows
+from pallas_kernels.triton.memory import add_rows, at_head, store_rows
 from pallas_kernels.triton.operands import (
     Head,
     head_of,
-    load_centre,
+    less_centre,
     load_keys,
     load_queries,
     per_query_pointers,
 )
+from pallas_kernels.triton.products import row_products, scaled, weighted_rows, zeros
 from pallas_kernels.triton.scores import d_logits_of, drop, per_key, per_query, positions, weights_of
 from pallas_kernels.triton.tile_scheduler import own_tile, read_visits, visit
 
@@ -57,9 +58,8 @@ def attention_bwd_dkdv(
 
     k = load_keys(key, call.layouts.key, first_head, first_key, call)
     v = load_keys(value, call.layouts.value, first_head, first_key, call)
-    centred = (k - load_centre(centre, first_head, call)).to(k.dtype)
-    dk = tl.full((call.tiles.keys, call.width), 0, tl.float32)
-    dv = tl.full((call.tiles.keys, call.width), 0, tl.float32)
+    centred = less_centre(k, 1.0, centre, first_head, call)
+    dk, dv = zeros(call.tiles.keys, call.layouts.key), zeros(call.tiles.keys, call.layouts.value)
     for member in tl.range(call.heads_a_program):
         head = head_of(arrays, batch, first_head.number + member, call)
         steps = read_visits(visits, batch, head.number, tile, call)
@@ -72,14 +72,15 @@ def attention_bwd_dkdv(
             own_lse = tl.load(per_query_pointers(lse, call.layouts.lse, head, first_query, call))
             own_delta = tl.load(per_query_pointers(delta, call.layouts.delta, head, first_query, call))
 
-            scores, d_weights = product(k, tl.trans(q), None, call), product(v, tl.trans(do), None, call)
+            scores, d_weights = row_products(k, q, None, call), row_products(v, do, None, call)
             weights, slope = weights_of(scores, own_lse, masked, head, block, call)
-            dv = product(drop(weights, head, block, call), do, dv, call)
-            d_scores = (d_logits_of(weights, d_weights, own_delta, head, block, call) * slope).to(q.dtype)
-            dk = product(d_scores, q, dk, call)
+            dv = weighted_rows(drop(weights, head, block, call), do, dv, call)
+            d_logits = d_logits_of(weights, d_weights, own_delta, head, block, call)
+            d_scores = (d_logits * slope).to(q[0].dtype)
+            dk = weighted_rows(d_scores, q, dk, call)
 
             if call.layouts.d_query is not None:
-                dq = product(tl.trans(d_scores), centred, None, call)
+                dq = weighted_rows(tl.trans(d_scores), centred, None, call)
                 add_rows(d_query, call.layouts.d_query, batch, head.number, first_query, dq)
             if call.layouts.workspace is not None:
                 pointers, inside = in_workspace(workspace, head, block, call)
@@ -87,9 +88,9 @@ def attention_bwd_dkdv(
 
     # The compiler drops the products that only an absent result needs.
     if call.layouts.d_key is not None:
-        store_rows(d_key, call.layouts.d_key, batch, share, first_key, dk * call.scale)
+        store_rows(d_key, call.layouts.d_key, batch, share, first_key, scaled(dk, call.scale))
     if call.layouts.d_value is not None:
-        store_rows(d_value, call.layouts.d_value, batch, share, first_key, dv * call.boost)
+        store_rows(d_value, call.layouts.d_value, batch, share, first_key, scaled(dv, call.boost))
 
 
 @triton.jit

@@ -10,14 +10,15 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from pallas_kernels.triton.bwd_dkdv import in_workspace
-from pallas_kernels.triton.memory import product, store_rows
+from pallas_kernels.triton.memory import store_rows
 from pallas_kernels.triton.operands import (
     head_of,
-    load_centre,
+    less_centre,
     load_keys,
     load_queries,
     per_query_pointers,
 )
+from pallas_kernels.triton.products import product, row_products, scaled, weighted_rows, zeros
 from pallas_kernels.triton.scores import d_logits_of, hide, positions, weights_of
 from pallas_kernels.triton.tile_scheduler import own_tile, read_visits, visit
 
@@ -62,7 +63,7 @@ def attention_bwd_dq(
         own_slope = tl.load(
             per_query_pointers(centre_slope, call.layouts.centre_slope, head, first_query, call)
         )
-    dq = tl.full((call.tiles.queries, call.width), 0, tl.float32)
+    dq = zeros(call.tiles.queries, call.layouts.key)
     factors = tl.full((call.tiles.queries,), 0, tl.float32)  # how often dq holds the keys' centre
     sums = tl.full((call.tiles.queries, 16), 0, tl.float32)  # of dS as rounded, in each column
     for step in tl.range(steps.first, steps.end):
@@ -72,7 +73,7 @@ def attention_bwd_dq(
         k = load_keys(key, call.layouts.key, head, first_key, call)
         if call.layouts.workspace is None:
             v = load_keys(value, call.layouts.value, head, first_key, call)
-            scores, d_weights = product(q, tl.trans(k), None, call), product(do, tl.trans(v), None, call)
+            scores, d_weights = row_products(q, k, None, call), row_products(do, v, None, call)
             weights, slope = weights_of(scores, own_lse, masked, head, block, call)
             d_logits = d_logits_of(weights, d_weights, own_delta, head, block, call)
             d_scores = d_logits * slope
@@ -83,9 +84,9 @@ def attention_bwd_dq(
             # `bwd_dkdv` has other tiles, and wrote nothing where it saw nothing. Every step masks,
             # since Triton 3.6 fails to compile a branch between a load and a float32 product.
             d_scores = hide(tl.load(pointers, inside, 0.0).to(tl.float32), 0.0, head, block, call)
-        dq = product(d_scores, k, dq, call)
-        sums = product(d_scores, tl.full((call.tiles.keys, 16), 1, tl.float32).to(k.dtype), sums, call)
+        dq = weighted_rows(d_scores, k, dq, call)
+        sums = product(d_scores, tl.full((call.tiles.keys, 16), 1, tl.float32).to(k[0].dtype), sums, call)
 
     factors += tl.max(sums, 1)
-    dq -= factors[:, None] * load_centre(centre, head, call)
-    store_rows(d_query, call.layouts.d_query, batch, number, first_query, dq * call.scale)
+    dq = less_centre(dq, factors[:, None], centre, head, call)
+    store_rows(d_query, call.layouts.d_query, batch, number, first_query, scaled(dq, call.scale))

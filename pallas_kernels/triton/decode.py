@@ -15,9 +15,10 @@ from triton.language import constexpr, tensor
 from pallas_kernels.common.contract import Inputs, Masks, Options
 from pallas_kernels.triton import decode_splits, online_softmax
 from pallas_kernels.triton.launch import Launch
-from pallas_kernels.triton.memory import at_head, load_rows, product
+from pallas_kernels.triton.memory import at_head, columns_of, load_rows
 from pallas_kernels.triton.online_softmax import HIDDEN
 from pallas_kernels.triton.params import Params
+from pallas_kernels.triton.products import row_products, weighted_rows
 from pallas_kernels.triton.tile_scheduler import read_visits, table
 
 
@@ -68,7 +69,7 @@ def attention_decode(
 
     rows = tl.program_id(0) % tiles * call.tiles.queries + tl.arange(0, call.tiles.queries)
     queries, heads = rows // call.group, kv_head * call.group + rows % call.group
-    columns = tl.arange(0, call.width)[None, :]
+    columns = columns_of(call.layouts.query, 0)  # decoding holds a head in one part
     inside = (queries < call.queries)[:, None] & (columns < call.layouts.query.columns)
     query = at_head(query, call.layouts.query, batch, heads) + queries * call.layouts.query.row
     q = tl.load(query[:, None] + columns, inside, 0.0)
@@ -78,18 +79,18 @@ def attention_decode(
     for step in tl.range(steps.first, steps.end):
         first_key = step * call.tiles.keys
         k = load_rows(key, call.layouts.key, first_key, end, call, of_keys=True)
-        x = product(q, tl.trans(k), None, call)
+        x = row_products((q,), k, None, call)
         if call.forms_logits:
             x *= call.scale
         keys = first_key + tl.arange(0, call.tiles.keys)[None, :]
         x = tl.where((keys >= first_seen) & (keys <= last_seen), x, HIDDEN)
         weights, values, row_max, row_sum = online_softmax.advance(x, values, row_max, row_sum, call)
         v = load_rows(value, call.layouts.value, first_key, end, call, of_keys=True)
-        values = product(weights, v, values, call)
+        values = weighted_rows(weights, v, values, call)
 
     values, row_max, log_sum = online_softmax.finish(values, row_max, row_sum, call)
     out = at_head(out, call.layouts.out, part, heads) + queries * call.layouts.out.row
-    tl.store(out[:, None] + columns, values, inside)
+    tl.store(out[:, None] + columns, values[0], inside)
     if call.layouts.lse is not None:
         tl.store(
             at_head(lse, call.layouts.lse, part, heads) + queries, row_max + log_sum, queries < call.queries

@@ -14,7 +14,7 @@ from pallas_kernels.common.contract import Inputs, Masks, Options, Outputs, adds
 from pallas_kernels.common.softmax import lse_and_remainder
 from pallas_kernels.triton import online_softmax
 from pallas_kernels.triton.launch import Launch
-from pallas_kernels.triton.memory import product, store_rows
+from pallas_kernels.triton.memory import store_rows
 from pallas_kernels.triton.online_softmax import HIDDEN
 from pallas_kernels.triton.operands import (
     head_of,
@@ -24,6 +24,7 @@ from pallas_kernels.triton.operands import (
     per_query_pointers,
 )
 from pallas_kernels.triton.params import Params
+from pallas_kernels.triton.products import Parts, row_products, weighted_rows
 from pallas_kernels.triton.scores import drop, hide_if, logits_of, positions
 from pallas_kernels.triton.tile_scheduler import own_tile, read_visits, visit, visits_of_tiles
 
@@ -33,7 +34,7 @@ def forward(
 ) -> Outputs:
     call = Params.of("forward", inputs, masks, options)
     per_query = jax.ShapeDtypeStruct((call.batch, call.heads, call.queries), jnp.float32)
-    shapes = {"out": jax.ShapeDtypeStruct(inputs.query.shape, out_dtype), "lse": per_query}
+    shapes = {"out": jax.ShapeDtypeStruct(inputs.out_shape, out_dtype), "lse": per_query}
     if with_remainder:
         shapes["out_remainder"] = shapes["out"]
     if adds_to_logits(inputs, options):  # `lse` is then without it
@@ -82,18 +83,20 @@ def attention_forward(
         index, masked = visit(steps, step, call)
         first_key = index * call.tiles.keys
         block = positions(first_query, first_key, call)
-        x = product(q, tl.trans(load_keys(key, call.layouts.key, head, first_key, call)), None, call)
+        x = row_products(q, load_keys(key, call.layouts.key, head, first_key, call), None, call)
         if call.forms_logits:
             x = logits_of(x, head, block, call)[0]
         x = hide_if(masked, x, HIDDEN, head, block, call)
         weights, values, largest, row_sum = online_softmax.advance(x, values, largest, row_sum, call)
         v = load_keys(value, call.layouts.value, head, first_key, call)
-        values = product(drop(weights, head, block, call), v, values, call)
+        values = weighted_rows(drop(weights, head, block, call), v, values, call)
 
     values, largest, log_sum = online_softmax.finish(values, largest, row_sum, call)
     store_rows(out, call.layouts.out, batch, number, first_query, values)
     if call.layouts.out_remainder is not None:
-        remainder = values - values.to(q.dtype).to(tl.float32)
+        remainder: Parts = ()
+        for part in tl.static_range(len(values)):
+            remainder += (values[part] - values[part].to(q[0].dtype).to(tl.float32),)
         store_rows(out_remainder, call.layouts.out_remainder, batch, number, first_query, remainder)
     inside = first_query + tl.arange(0, call.tiles.queries) < call.queries
     if call.layouts.row_max is None:

@@ -83,8 +83,9 @@ class Launch:
         if not self.programs:
             return {name: jnp.zeros(x.shape, x.dtype) for name, x in self.results.items()}
         arrays: dict[str, Any] = {**operands, **self.results}
+        least_width = self.call.tiles.least_width
         # Triton 3.6 hands an object from one function to the next only if it is marked as a constant.
-        layouts = {name: constexpr(Layout.of(name, x.shape)) for name, x in arrays.items()}
+        layouts = {name: constexpr(Layout.of(name, x.shape, least_width)) for name, x in arrays.items()}
         names = self.kernel.arg_names[:-1]
         first_result = min(map(names.index, self.results))
         # jax-triton passes arrays by position, so an absent one needs a stand-in. No kernel touches it.

@@ -1,8 +1,10 @@
-"""Inside a kernel: where an operand's head starts, tiles on their way in and out, and their products."""
+"""Inside a kernel: where an operand's head starts, and tiles on their way in and out."""
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
+
+from pallas_kernels.triton.products import Parts
 
 
 @triton.jit
@@ -14,58 +16,57 @@ def at_head(array: tensor, layout: constexpr, batch: tensor, head: tensor) -> te
 
 
 @triton.jit
+def columns_of(layout: constexpr, part: constexpr) -> tensor:
+    return layout.start(part) + tl.arange(0, layout.width(part))[None, :]
+
+
+@triton.jit
 def row_pointers(
-    start: tensor, layout: constexpr, first: tensor, count: constexpr, width: constexpr
+    start: tensor, layout: constexpr, first: tensor, count: constexpr, part: constexpr
 ) -> tensor:
-    offsets = tl.arange(0, count)[:, None] * layout.row + tl.arange(0, width)[None, :]
+    offsets = tl.arange(0, count)[:, None] * layout.row + columns_of(layout, part)
     return start + first * layout.row + offsets
 
 
 @triton.jit
 def load_rows(
     start: tensor, layout: constexpr, first: tensor, end: tensor, call: constexpr, of_keys: constexpr
-) -> tensor:
+) -> Parts:
     """A tile of queries or keys. It is 0 from `end` on, since a weight of 0 would not stop a NaN there."""
     count: constexpr = call.tiles.keys if of_keys else call.tiles.queries
-    inside = tl.full((1, 1), True, tl.int1)
-    if call.ragged_keys if of_keys else call.ragged_queries:
-        inside &= tl.arange(0, count)[:, None] < end - first
-    if layout.columns < call.width:
-        inside &= tl.arange(0, call.width)[None, :] < layout.columns
-    return tl.load(row_pointers(start, layout, first, count, call.width), inside, 0.0)
+    parts: Parts = ()
+    for part in tl.static_range(layout.parts):
+        inside = tl.full((1, 1), True, tl.int1)
+        if call.ragged_keys if of_keys else call.ragged_queries:
+            inside &= tl.arange(0, count)[:, None] < end - first
+        if layout.columns < layout.start(part + 1):
+            inside &= columns_of(layout, part) < layout.columns
+        parts += (tl.load(row_pointers(start, layout, first, count, part), inside, 0.0),)
+    return parts
 
 
 @triton.jit
-def within(layout: constexpr, first: tensor, tile: tensor) -> tensor:
-    rows, columns = first + tl.arange(0, tile.shape[0]), tl.arange(0, tile.shape[1])
-    return (rows[:, None] < layout.rows) & (columns[None, :] < layout.columns)
+def within(layout: constexpr, first: tensor, count: constexpr, part: constexpr) -> tensor:
+    return (first + tl.arange(0, count)[:, None] < layout.rows) & (columns_of(layout, part) < layout.columns)
 
 
 @triton.jit
 def store_rows(
-    array: tensor, layout: constexpr, batch: tensor, head: tensor, first: tensor, tile: tensor
+    array: tensor, layout: constexpr, batch: tensor, head: tensor, first: tensor, tile: Parts
 ) -> None:
-    pointers = row_pointers(at_head(array, layout, batch, head), layout, first, tile.shape[0], tile.shape[1])
-    tl.store(pointers, tile, within(layout, first, tile))
+    start = at_head(array, layout, batch, head)
+    count: constexpr = tile[0].shape[0]
+    for part in tl.static_range(layout.parts):
+        pointers = row_pointers(start, layout, first, count, part)
+        tl.store(pointers, tile[part], within(layout, first, count, part))
 
 
 @triton.jit
 def add_rows(
-    array: tensor, layout: constexpr, batch: tensor, head: tensor, first: tensor, tile: tensor
+    array: tensor, layout: constexpr, batch: tensor, head: tensor, first: tensor, tile: Parts
 ) -> None:
-    pointers = row_pointers(at_head(array, layout, batch, head), layout, first, tile.shape[0], tile.shape[1])
-    tl.atomic_add(pointers, tile, within(layout, first, tile), sem="relaxed")
-
-
-@triton.jit
-def product(a: tensor, b: tensor, total: tensor, call: constexpr) -> tensor:
-    """`total + a @ b` in float32, with `a` rounded to the dtype of `b`. `total` may be None."""
-    if call.precision == "tf32":
-        a, b = to_tf32(a), to_tf32(b)
-    return tl.dot(a.to(b.dtype), b, total, input_precision=call.precision)
-
-
-@triton.jit
-def to_tf32(x: tensor) -> tensor:
-    """The tensor cores would cut the low bits off, which shrinks every product a little."""
-    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    start = at_head(array, layout, batch, head)
+    count: constexpr = tile[0].shape[0]
+    for part in tl.static_range(layout.parts):
+        pointers = row_pointers(start, layout, first, count, part)
+        tl.atomic_add(pointers, tile[part], within(layout, first, count, part), sem="relaxed")

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from pallas_kernels.triton.products import Parts, scaled, zeros
 from pallas_kernels.triton.scores import LOG2E
 
 LOWEST = constexpr(float(np.finfo(np.float32).min))
@@ -16,11 +17,10 @@ HIDDEN = constexpr(float("-inf"))
 
 
 @triton.jit
-def start(call: constexpr) -> tuple[tensor, tensor, tensor]:
+def start(call: constexpr) -> tuple[Parts, tensor, tensor]:
     """The weighted values, `row_max` and the sum of the weights."""
-    values = tl.full((call.tiles.queries, call.width), 0, tl.float32)
     return (
-        values,
+        zeros(call.tiles.queries, call.layouts.value),
         tl.full((call.tiles.queries,), LOWEST, tl.float32),
         tl.full((call.tiles.queries,), 0, tl.float32),
     )
@@ -28,8 +28,8 @@ def start(call: constexpr) -> tuple[tensor, tensor, tensor]:
 
 @triton.jit
 def advance(
-    x: tensor, values: tensor, row_max: tensor, row_sum: tensor, call: constexpr
-) -> tuple[tensor, tensor, tensor, tensor]:
+    x: tensor, values: Parts, row_max: tensor, row_sum: tensor, call: constexpr
+) -> tuple[tensor, Parts, tensor, tensor]:
     """A block's weights from its logits, or its scores. The caller adds their product to `values`."""
     if call.forms_logits:
         new_max = tl.maximum(row_max, tl.max(x, 1))
@@ -37,13 +37,11 @@ def advance(
     else:
         new_max = tl.maximum(row_max, tl.max(x, 1) * call.folded_scale)
         weights, rescale = tl.exp2(x * call.folded_scale - new_max[:, None]), tl.exp2(row_max - new_max)
-    return weights, values * rescale[:, None], new_max, row_sum * rescale + tl.sum(weights, 1)
+    return weights, scaled(values, rescale[:, None]), new_max, row_sum * rescale + tl.sum(weights, 1)
 
 
 @triton.jit
-def finish(
-    values: tensor, row_max: tensor, row_sum: tensor, call: constexpr
-) -> tuple[tensor, tensor, tensor]:
+def finish(values: Parts, row_max: tensor, row_sum: tensor, call: constexpr) -> tuple[Parts, tensor, tensor]:
     """Out, and the two summands of lse."""
-    out = values * tl.where(row_sum == 0, 0.0, call.boost / row_sum)[:, None]
+    out = scaled(values, tl.where(row_sum == 0, 0.0, call.boost / row_sum)[:, None])
     return out, row_max if call.forms_logits else row_max * (1 / LOG2E), tl.log(row_sum)

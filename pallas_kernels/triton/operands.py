@@ -13,6 +13,7 @@ from pallas_kernels.common.contract import Inputs, Masks, Options
 from pallas_kernels.triton import tiles
 from pallas_kernels.triton.memory import at_head, load_rows
 from pallas_kernels.triton.params import mod_parts
+from pallas_kernels.triton.products import Parts
 from pallas_kernels.triton.tile_scheduler import table
 
 
@@ -91,24 +92,30 @@ def head_of(arrays: tl.tuple, batch: tensor, number: tensor, call: constexpr) ->
 
 
 @triton.jit
-def load_queries(array: tensor, layout: constexpr, head: Head, first: tensor, call: constexpr) -> tensor:
+def load_queries(array: tensor, layout: constexpr, head: Head, first: tensor, call: constexpr) -> Parts:
     """A tile of Q or dO."""
     start = at_head(array, layout, head.batch, head.number)
     return load_rows(start, layout, first, head.queries, call, of_keys=False)
 
 
 @triton.jit
-def load_keys(array: tensor, layout: constexpr, head: Head, first: tensor, call: constexpr) -> tensor:
+def load_keys(array: tensor, layout: constexpr, head: Head, first: tensor, call: constexpr) -> Parts:
     """A tile of K or V."""
     start = at_head(array, layout, head.batch, head.number // call.group)
     return load_rows(start, layout, first, head.keys, call, of_keys=True)
 
 
 @triton.jit
-def load_centre(centre: tensor, head: Head, call: constexpr) -> tensor:
-    """The keys', as [1, width]."""
+def less_centre(x: Parts, factors: tensor, centre: tensor, head: Head, call: constexpr) -> Parts:
+    """`x` less `factors` times the keys' centre, in its own dtype."""
+    layout: constexpr = call.layouts.key
     start = at_head(centre, call.layouts.centre, head.batch, head.number)
-    return tl.load(start + tl.arange(0, call.width)).to(tl.float32)[None, :]
+    parts: Parts = ()
+    for part in tl.static_range(layout.parts):
+        columns = layout.start(part) + tl.arange(0, layout.width(part))
+        own = tl.load(start + columns, columns < layout.columns, 0.0).to(tl.float32)[None, :]
+        parts += ((x[part] - factors * own).to(x[part].dtype),)
+    return parts
 
 
 @triton.jit

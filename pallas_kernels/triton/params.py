@@ -34,13 +34,27 @@ class Layout:
     head: int
     row: int
     column: int
+    widths: tuple[int, ...]  # of the tiles that hold a head's columns
 
     @classmethod
-    def of(cls, name: str, shape: tuple[int, ...]) -> Self:
+    def of(cls, name: str, shape: tuple[int, ...], least_width: int | None) -> Self:
         shape += (1,) * (4 - len(shape))
         strides = [math.prod(shape[axis + 1 :]) if size > 1 else 0 for axis, size in enumerate(shape)]
         head, row = (2, 1) if name in _HEADS_THIRD else (1, 2)
-        return cls(shape[0], shape[row], shape[3], strides[0], strides[head], strides[row], strides[3])
+        widths = tiles.widths(shape[3], least_width) if name in _HEADS_THIRD else ()
+        return cls(
+            shape[0], shape[row], shape[3], strides[0], strides[head], strides[row], strides[3], widths
+        )
+
+    @property
+    def parts(self) -> Any:
+        return constexpr(len(self.widths))
+
+    def start(self, part: int) -> int:
+        return sum(self.widths[:part])
+
+    def width(self, part: int) -> int:
+        return self.widths[part]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,7 +158,7 @@ class Params:
     group: int  # query heads on a key/value head
     queries: int
     keys: int
-    width: int  # the head dim as it is computed
+    widest: int  # of a head's parts
     scale: float
     soft_cap: float | None
     score_mod: Any  # `Steps`, marked as a constant
@@ -167,11 +181,11 @@ class Params:
 
     @classmethod
     def of(cls, kernel: str, inputs: Inputs, masks: Masks, options: Options) -> Self:
-        (batch, queries, heads, dim), (_, keys, kv_heads, _) = inputs.query.shape, inputs.key.shape
+        (batch, queries, heads, dim), (_, keys, kv_heads, value_dim) = inputs.query.shape, inputs.value.shape
         chosen, transposed = tiles.choose(kernel, inputs, masks, options), kernel == "bwd_dkdv"
         precision = tiles.precision(inputs.query.dtype, options)
         tile_count = -(-keys // chosen.keys) if transposed else -(-queries // chosen.queries)
-        streamed = 2 * (queries if transposed else keys) * dim * inputs.query.dtype.itemsize
+        streamed = (queries if transposed else keys) * (dim + value_dim) * inputs.query.dtype.itemsize
         filling = -(-_SECTION_PROGRAMS_A_MULTIPROCESSOR * options.hardware.multiprocessors // tile_count)
         is_plain = not adds_to_logits(inputs, options) and options.soft_cap is None and options.scale > 0
         program, starts = options.mods, dict[str, int]()
@@ -185,7 +199,7 @@ class Params:
             group=heads // kv_heads,
             queries=queries,
             keys=keys,
-            width=tiles.width(dim),
+            widest=tiles.widths(max(dim, value_dim), chosen.least_width)[0],
             scale=float(options.scale),
             soft_cap=None if options.soft_cap is None else float(options.soft_cap),
             score_mod=constexpr(Steps.of(program, [program.score, program.slope], starts)),

@@ -92,7 +92,7 @@ def hide_if(
         hidden = hide(x, fill, head, block, call)
     # Triton cannot see through a branch that one product feeds the next, and would send the tile through
     # shared memory. This choice shows it, and compiles to nothing. Fewer rows than the dim gain nothing.
-    return tl.where(masked, hidden, x) if x.shape[0] >= call.width else hidden
+    return tl.where(masked, hidden, x) if x.shape[0] >= call.widest else hidden
 
 
 @triton.jit

@@ -28,7 +28,7 @@ class Sizes(NamedTuple):
     apart: bool = False  # dK and dV each get a launch, as the registers do not hold both
 
 
-# Each kernel's, for head dims up to 64, 128 and 256.
+# Each kernel's, for head dims up to 64, 128 and 256. The larger of the key's and the value's counts.
 type Table = dict[str, tuple[Sizes, Sizes, Sizes]]
 
 # Where a warpgroup's products read their operands from shared memory.
@@ -58,6 +58,7 @@ _FLOAT32_FOR_WARPGROUPS: Table = _FLOAT32_FOR_WARPS | {
     "bwd_dq": (Sizes(64, 32, 4, 2), Sizes(64, 32, 4, 2), Sizes(16, 16, 4, 2)),
 }
 _WARPGROUP_ROWS = 64  # a shorter tile gets the products of single warps on every card
+_WARP_ROWS = 16
 _DECODE_TILE_BYTES = 16384
 
 
@@ -68,11 +69,27 @@ class Tiles:
     warps: int
     stages: int
     apart: bool = False
+    least_width: int | None = None  # of the one tile that holds a head; None if it may be two
 
 
-def width(dim: int) -> int:
+def side(size: int) -> int:
     """Triton's tiles have sides that are powers of two, and its products sum at least 16 terms."""
-    return max(1 << (dim - 1).bit_length(), 16)
+    return max(1 << (size - 1).bit_length(), 16)
+
+
+def widths(dim: int, least_width: int | None) -> tuple[int, ...]:
+    """Of the tiles that hold a head: 72 and 80 are 64 + 16. A third part would make `bwd_dkdv` spill."""
+    if least_width is not None:
+        return (max(side(dim), least_width),)
+    half = side(dim) // 2
+    return (half, side(dim - half)) if side(dim - half) < half else (side(dim),)
+
+
+def _least_width(kernel: str, sizes: Sizes, inputs: Inputs) -> int | None:
+    """Where warps share rows, each would repeat all of a tile that is no wider than tall, and spill."""
+    if kernel != "decode" and sizes.kept >= _WARP_ROWS * sizes.warps:
+        return None
+    return min(2 * sizes.kept, side(max(inputs.key.shape[3], inputs.value.shape[3])))
 
 
 def precision(dtype: DTypeLike, options: Options) -> str | None:
@@ -86,14 +103,15 @@ def choose(kernel: str, inputs: Inputs, masks: Masks, options: Options) -> Tiles
         if shared_bytes(kernel, sizes, inputs, masks, options) <= options.hardware.shared_memory:
             break
     queries, keys = (sizes.brought, sizes.kept) if kernel == "bwd_dkdv" else (sizes.kept, sizes.brought)
-    return Tiles(queries, keys, sizes.warps, sizes.stages, sizes.apart)
+    return Tiles(queries, keys, sizes.warps, sizes.stages, sizes.apart, _least_width(kernel, sizes, inputs))
 
 
 def _fastest(kernel: str, inputs: Inputs, hardware: Hardware) -> Sizes:
-    (_, queries, heads, dim), itemsize = inputs.query.shape, inputs.query.dtype.itemsize
+    (_, queries, heads, _), itemsize = inputs.query.shape, inputs.query.dtype.itemsize
+    dim = max(inputs.key.shape[3], inputs.value.shape[3])
     if kernel == "decode":  # its rows are the queries of a whole group
-        rows = min(_DECODE_TILE_BYTES // (width(dim) * itemsize), 64)
-        kept = min(width(queries * heads // inputs.key.shape[2]), rows, 128 // itemsize)
+        rows = min(_DECODE_TILE_BYTES // (side(dim) * itemsize), 64)
+        kept = min(side(queries * heads // inputs.key.shape[2]), rows, 128 // itemsize)
         return Sizes(kept, rows, warps=4, stages=3 if dim <= 64 else 2)
     if itemsize == 4:
         table = _FLOAT32_FOR_WARPGROUPS if _generation(hardware) == 9 else _FLOAT32_FOR_WARPS
@@ -123,15 +141,17 @@ def _shrinking(sizes: Sizes) -> Iterator[Sizes]:
 
 
 def shared_bytes(kernel: str, sizes: Sizes, inputs: Inputs, masks: Masks, options: Options) -> int:
-    dtype, columns = inputs.query.dtype, width(inputs.query.shape[3])
+    least_width = _least_width(kernel, sizes, inputs)
+    columns, value_columns = (sum(widths(x.shape[3], least_width)) for x in (inputs.key, inputs.value))
+    dtype, both = inputs.query.dtype, columns + value_columns  # a step brings K and V, or Q and dO
     kept, brought, pairs = sizes.kept, sizes.brought, sizes.kept * sizes.brought
     by_warpgroups = _has_warpgroups(options.hardware) and kept >= _WARPGROUP_ROWS
     operand = 6 if precision(dtype, options) == EXACT else dtype.itemsize  # bytes, as a product reads it
 
-    resident = (1 if kernel in ("forward", "decode") else 2) * kept * columns * operand
-    step = 2 * brought * columns * dtype.itemsize + 16 * (kept + brought)
+    resident = kept * (columns if kernel in ("forward", "decode") else both) * operand
+    step = brought * both * dtype.itemsize + 16 * (kept + brought)
     if kernel == "bwd_dbias":
-        resident, step = 0, step + 2 * kept * columns * dtype.itemsize
+        resident, step = 0, step + kept * both * dtype.itemsize
     step += 4 * (pairs if mods.named(masks.mods, "table") else 0) + 4 * brought * len(masks.mods or ())
     if inputs.bias is not None:
         step += pairs * inputs.bias.dtype.itemsize
@@ -145,7 +165,7 @@ def shared_bytes(kernel: str, sizes: Sizes, inputs: Inputs, masks: Masks, option
     if inputs.bias is not None or masks.dense is not None or options.mods.ops:
         scratch += pairs * 4
     if by_warpgroups and dtype.itemsize == 4:
-        scratch += 2 * brought * columns * operand
+        scratch += brought * both * operand
     if kernel == "bwd_dkdv" and options.backward == "atomic":
         scratch += brought * columns * 4 + kept * columns * operand  # dQ, and the centred keys
     return resident + buffers * step + scratch

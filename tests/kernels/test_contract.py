@@ -15,7 +15,7 @@ from pallas_kernels.common.contract import Inputs, Masks, Options, Upstream
 from pallas_kernels.hopper.tiles import TABLE
 from tests.kernels import reference
 from tests.kernels.conftest import ON_GPU
-from tests.kernels.families import FAMILIES, KERNELS, dtype_for, every_family, on, within_scope
+from tests.kernels.families import FAMILIES, KERNELS, dim_for, dtype_for, every_family, on, within_scope
 from tests.kernels.reference import check, draw, operands
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
@@ -101,7 +101,7 @@ TYPICAL = (
         "lengths",
     ),
     *("documents", "segments-in-any-order", "dropout", "dim-8", "dim-256-recompute", "mask-workspace"),
-    *("values-192-128", "values-64-128-workspace"),
+    *("values-192-128", "values-72-40-lengths"),
 )
 
 
@@ -129,7 +129,11 @@ def test_turing_takes_bf16_on_cards_that_have_it(turing, name):
 @pytest.mark.parametrize(
     ("family", "name"),
     [
-        on("triton", name, interpreted=name in ("causal-grouped-128", "dim-8", "lengths"))
+        on(
+            "triton",
+            name,
+            interpreted=name in ("causal-grouped-128", "dim-8", "lengths", "values-72-40-lengths"),
+        )
         for name in CASES
         if not name.startswith(("length-", "offset", "window", "more"))
     ],
@@ -199,10 +203,11 @@ def test_the_backward_keeps_the_forwards_precision():
 
 
 @every_family
-def test_nothing_past_a_length_reaches_a_result(family):
+@pytest.mark.parametrize("dim", [64, (72, 40)], ids=["64", "values-72-40"])
+def test_nothing_past_a_length_reaches_a_result(family, dim):
     lengths = {"query_seq_lengths": ints(2, 3, 0), "key_value_seq_lengths": ints(1, 3, 2)}
-    clean = operands(3, 3, 3, 1, 1, 64, F16) | lengths
-    cotangents = reference.cotangents_for(clean["query"])
+    clean = operands(3, 3, 3, 1, 1, dim, F16) | lengths
+    cotangents = reference.cotangents_for(clean["query"], clean["value"])
 
     def poison(x, name):
         past = np.arange(3) >= lengths[name][:, None]
@@ -313,12 +318,13 @@ def test_a_bias_gradient_is_summed_over_its_broadcast_axes(family, axes):
 def every_option(queries, keys, dim, dtype):
     mask = np.random.default_rng(0).random((2, 1, queries, keys)) < 0.8
     mask[..., keys // 3 : 2 * keys // 3 + 3] = False  # a whole block
+    arrays = operands(2, queries, keys, 2, 1, dim, dtype)
     return {
-        **operands(2, queries, keys, 2, 1, dim, dtype),
+        **arrays,
         **DROPOUT,
         "bias": draw((2, queries, keys), F32, 5),
         "mask": mask,
-        "scale": -0.4 * (8 / dim) ** 0.5,
+        "scale": -0.4 * (8 / arrays["key"].shape[3]) ** 0.5,
         "logits_soft_cap": 1.5,
         "sinks": draw((2,), F32, 6),
         "local_window_size": (keys - 200, 40),
@@ -349,8 +355,24 @@ def test_a_kernel_takes_every_option_at_once(family, dim, backward):
     check(family, **call, backward=backward)
 
 
+@pytest.mark.parametrize(
+    ("family", "dim", "value_dim", "backward"),
+    [
+        on(family, *dims, backward, interpreted=(dims, backward) == ((72, 40), "recompute"), typical=False)
+        for family in KERNELS
+        for dims in ((192, 128), (64, 128), (72, 40))
+        for backward in (("recompute",) if family == "turing" else ("atomic", "workspace", "recompute"))
+    ],
+    indirect=["family"],
+)
+def test_values_of_another_dim_go_with_every_option(family, dim, value_dim, backward):
+    dims = dim_for(family, dim), value_dim
+    call = every_option(*((600, 1100) if ON_GPU else (70, 384)), dims, dtype_for(family))
+    check(family, **call, backward=backward)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("dim", [64, 256])
+@pytest.mark.parametrize("dim", [64, 80, 256, (192, 128)], ids=str)
 def test_triton_takes_every_option_at_once_in_float32(triton, dim):
     check("triton", **every_option(600, 1100, dim, F32))
 

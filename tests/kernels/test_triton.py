@@ -121,6 +121,19 @@ assert os.environ["TRITON_CACHE_DIR"] == "mine"
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
 
+def test_a_head_is_held_in_at_most_two_parts():
+    wanted = {8: (16,), 40: (32, 16), 64: (64,), 72: (64, 16), 96: (64, 32), 104: (128,), 192: (128, 64)}
+    assert {dim: tiles.widths(dim, None) for dim in wanted} == wanted
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", range(8, 257, 8))
+def test_every_head_dim(triton, dim):
+    """With a value dim that runs the other way, so that all kinds of parts meet."""
+    backward = ("atomic", "workspace", "recompute")[dim % 3]
+    check("triton", **operands(2, 333, 333, 4, 2, (dim, 264 - dim), BF16), **CAUSAL, backward=backward)
+
+
 @slow
 @pytest.mark.parametrize("backward", ["recompute", "workspace"])
 @pytest.mark.parametrize("sides", [(128, 32), (16, 128)], ids=str)
@@ -228,6 +241,9 @@ def code_for_ampere(request, triton, monkeypatch):
         (256, BF16, "atomic", True),
         (64, F32, "recompute", True),
         (80, BF16, "workspace", False),
+        (72, F16, "atomic", True),
+        (96, BF16, "recompute", True),
+        (192, BF16, "recompute", True),
     ],
 )
 def test_the_code_for_ampere_matches_the_reference(code_for_ampere, dim, dtype, backward, plain):

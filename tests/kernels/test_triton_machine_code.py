@@ -30,8 +30,9 @@ def hardware(card):
 def calls(dim, dtype, features, backward, sharding=None):
     """A function that trains and decodes, and its arguments. `features` is plain, labels or everything."""
     batch, length, heads = 4, 2048 if features == "plain" else 2000, 16
+    dim, value_dim = dim if isinstance(dim, tuple) else (dim, dim)
     query, key = (Shape((batch, length, count, dim), dtype, sharding=sharding) for count in (heads, 4))
-    inputs, more = {"query": query, "key": key, "value": key}, {}
+    inputs, more = {"query": query, "key": key, "value": key.update(shape=(batch, length, 4, value_dim))}, {}
     options = {"implementation": "triton", "is_causal": True, "backward": backward, "workspace_limit": 2**31}
     if features != "plain":
         more |= {"segment_ids": Shape((batch, length), jnp.int32), "dropout_rng": Shape((2,), jnp.uint32)}
@@ -49,7 +50,7 @@ def calls(dim, dtype, features, backward, sharding=None):
         new = inputs["query"][:, : 1 if features == "plain" else 16]
         lengths = jnp.arange(batch, dtype=jnp.int32)
         return pull(out), jaxattn.decode_attention(
-            new, inputs["key"], inputs["value"], lengths, implementation="triton"
+            new, inputs["key"], inputs["key"], lengths, implementation="triton"
         )
 
     return train_and_decode, inputs, more
@@ -78,10 +79,30 @@ def check(card, dim, numbers, features, backwards):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("card", "dim"),
-    [("A10", 64), *((card, 128) for card in CARDS)],
+    [
+        ("A10", 64),
+        *((card, 128) for card in CARDS),
+        *(
+            pytest.param(card, dim, marks=pytest.mark.exhaustive)
+            for card in ("A100", "H100", "B200")
+            for dim in (96, (192, 128), (40, 200))
+        ),
+    ],
+    ids=str,
 )
 def test_a_plain_call_compiles_with_hardly_a_spill(card, dim):
     assert max(code.spilled_bytes for code in check(card, dim, "bf16", "plain", ["recompute"])) <= 64
+
+
+@pytest.mark.slow
+def test_head_dim_72_takes_the_products_of_80():
+    """On this card every instruction does the same work. Both dims have the same tiles."""
+    narrow, wide = (
+        launches(hardware("A100"), *calls(dim, "bfloat16", "plain", "recompute"))[:2] for dim in (72, 128)
+    )
+    for pair in zip(narrow, wide, strict=True):
+        counts = [compile_kernel(x).instructions.count("mma.sync") for x in pair]
+        assert counts[0] * 128 == counts[1] * 80 > 0
 
 
 @pytest.mark.slow
@@ -119,6 +140,8 @@ def test_demanding_calls_fit(card, dim, numbers, features, backward):
         (64, "everything"),
         (80, "everything"),
         (256, "everything"),
+        ((192, 128), "everything"),
+        ((40, 200), "plain"),
     ],
 )
 def test_every_call_fits(card, dim, numbers, features):
