@@ -130,3 +130,8 @@ def test_dtype_and_precision_are_the_modules():
 def test_a_wrong_argument_is_named(wrong, message):
     with pytest.raises(ValueError, match=message):
         jaxattn.flax_attention(X, X, X, **wrong)
+
+
+def test_values_of_another_dim_give_flaxs_output():
+    query, key, value = (draw((2, 3, 6, 2, dim), F32, seed) for seed, dim in enumerate((16, 16, 8)))
+    close(jaxattn.flax_attention(query, key, value), linen.dot_product_attention(query, key, value))

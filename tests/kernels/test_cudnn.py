@@ -42,6 +42,14 @@ def test_a_refusal_has_a_reason_and_a_way_out(options, reason):
         jaxattn.explain(X, X, X, **{"capability": (9, 0)} | options, implementation="cudnn")
 
 
+def test_it_refuses_values_of_another_dim_as_jaxs_call_does():
+    value = X.update(shape=(2, 64, 4, 32))
+    with pytest.raises(ValueError, match="value"):
+        jax.eval_shape(jax.nn.dot_product_attention, X, X, value)
+    with pytest.raises(jaxattn.UnsupportedError, match=r"cudnn: .*head dim, 64, not 32"):
+        jaxattn.explain(X, X, value, capability=(9, 0), implementation="cudnn")
+
+
 def hiding(shape):
     """The first 140 keys from all, and all keys from the last query."""
     mask = np.random.default_rng(0).random(shape) < 0.8

@@ -74,3 +74,9 @@ def test_a_derivative_is_refused_unless_it_is_stopped():
         jax.grad(lambda q: decode_attention(q, *rest).sum())(query)
     stopped = jax.grad(lambda q: (q * decode_attention(jax.lax.stop_gradient(q), *rest)).sum())(query)
     assert_close(stopped, expected(query, *rest))
+
+
+def test_the_caches_must_have_one_head_dim():
+    query, key, value = (jnp.zeros((1, 1, 2, dim)) for dim in (16, 16, 8))
+    with pytest.raises(InputError, match=r"head dim 16 and value_cache 8.*use dot_product_attention"):
+        decode_attention(query, key, value, [1])

@@ -61,8 +61,8 @@ def mods(arrays):
     return {"score_mod": lambda s, b, h, q, k: s * arrays["gain"][h] + arrays["table"][jnp.abs(q - k) // 30]}
 
 
-def attention_pair(attend, dtype, length, **options):
-    arrays = operands(2, length, length, 2, 1, 16, dtype) | {"sinks": draw((2,), jnp.float32, 5)}
+def attention_pair(attend, dtype, length, dim=16, **options):
+    arrays = operands(2, length, length, 2, 1, dim, dtype) | {"sinks": draw((2,), jnp.float32, 5)}
     arrays |= {"gain": np.float32([0.5, 1.5]), "table": draw((5,), jnp.float32, 6)}
     options |= {"is_causal": True, "key_value_seq_lengths": np.int32([length, 9]), "logits_soft_cap": 4.0}
     options |= {"dropout_rate": 0.1, "dropout_rng": np.uint32([1, 2])}
@@ -86,6 +86,16 @@ def test_attention_with_its_options(derivative, monkeypatch):
     )  # several blocks, the last of which overlaps
     attend = functools.partial(jaxattn.dot_product_attention, implementation="xla")
     assert_close(derivative, *attention_pair(attend, jnp.float32, 37), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "derivative",
+    [pytest.param(x, marks=[pytest.mark.exhaustive] * (x != "jvp-of-grad")) for x in DERIVATIVES],
+)
+def test_values_of_another_dim(derivative):
+    attend = functools.partial(jaxattn.dot_product_attention, implementation="xla")
+    assert_close(derivative, *attention_pair(attend, jnp.float32, 37, (16, 24)), 1e-4)
 
 
 @pytest.mark.parametrize(

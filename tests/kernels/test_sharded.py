@@ -49,7 +49,7 @@ def placed(mesh, name, x):
 
 def check(mesh, function, arrays, options):
     """Returns the dtypes that the program sums across devices."""
-    cotangents = reference.cotangents_for(arrays["query"])
+    cotangents = reference.cotangents_for(arrays["query"], arrays["value"])
     operands = (
         {name: placed(mesh, name, x) for name, x in arrays.items()},
         [placed(mesh, "", x) for x in cotangents],
@@ -84,6 +84,12 @@ def test_shared_operands_get_their_whole_gradient(mesh, heads, kv_heads, bias_sh
         DROPOUT | CAUSAL | {"query_offset": ints(2, 9), "mask": np.arange(46).reshape(2, 1, 1, 23) % 5 > 0}
     )
     assert check(mesh, functools.partial(attend, **options), arrays, options) <= {"f32"}
+
+
+@slow
+@pytest.mark.parametrize("mesh", ["explicit", "auto-kernel"], indirect=True)
+def test_values_of_another_dim_stay_on_their_shards(mesh):
+    check(mesh, attend, reference.operands(2, 21, 23, 8, 2, (24, 16), BF16), {})
 
 
 @pytest.mark.parametrize("mesh", ["explicit"], indirect=True)

@@ -13,9 +13,14 @@ from tests.kernels import host_reference, reference
 from tests.kernels.families import KERNELS, dtype_for, on, within_scope
 from tests.kernels.test_contract import BF16, CAUSAL, DROPOUT, F16, F32, documents
 
-COUNTS = {"hopper": 320, "triton": 96, "turing": 96}
+OWN_VALUE_DIM, WIDE = 400, 500  # the first cases with a value dim of their own, and with a dim above 256
+NUMBERS = {
+    "hopper": [*range(320), *range(OWN_VALUE_DIM, OWN_VALUE_DIM + 60), *range(WIDE, WIDE + 36)],
+    "triton": [*range(96), *range(OWN_VALUE_DIM, OWN_VALUE_DIM + 32)],
+    "turing": [*range(96), *range(OWN_VALUE_DIM, OWN_VALUE_DIM + 24)],
+}
 ON_XLA = range(8, 15)
-INTERPRETED = {"triton": (27, 28, 63), "turing": (20, 28, 48)}  # small ones
+INTERPRETED = {"triton": (27, 28, 63, 409), "turing": (20, 28, 48)}  # small ones
 
 
 class Dice:
@@ -92,6 +97,13 @@ def random_call(number, family):
         dice.pick(64, 128, *(8 * dice.integers(1, 32, 3)).tolist(), dice.pick(8, 256)),
         dice.pick(BF16, F16),
     )
+    value_dim = dim
+    if number >= WIDE:
+        dim = dice.pick(320, 512, 8 * dice.integers(33, 64))
+        dim, value_dim = dice.pick((dim, dim), (dim, dim), (dim, value_dim), (value_dim, dim))
+    elif number >= OWN_VALUE_DIM:
+        other = 8 * dice.integers(1, 32)
+        dim, value_dim = dice.pick((192, 128), (64, 128), (72, 40), (dim, other), (other, dim))
     dtype = F32 if family == "triton" and number % 8 == 7 else dtype_for(family, dtype)
     scores = batch, heads, queries, keys
     call = visibility(dice, scores) | {"backward": ("atomic", "workspace", "recompute")[number % 3]}
@@ -111,9 +123,10 @@ def random_call(number, family):
     if dice.chance(0.3):
         call["scale"] = dice.pick(-1.5, -1.0, -0.3, 0.0, 0.3, 1.5) * dim**-0.5
     call["query"] = dice.normal((batch, queries, heads, dim), dtype)
-    call["key"], call["value"] = dice.normal((2, batch, keys, kv_heads, dim), dtype)
+    call["key"], call["value"] = (dice.normal((batch, keys, kv_heads, x), dtype) for x in (dim, value_dim))
     call = within_scope(family, call)
-    return call, (dice.normal(call["query"].shape, dtype), dice.normal((batch, queries, heads), F32))
+    d_out = dice.normal((batch, queries, heads, call["value"].shape[3]), dtype)
+    return call, (d_out, dice.normal((batch, queries, heads), F32))
 
 
 def use_few_multiprocessors(monkeypatch, count):
@@ -133,8 +146,8 @@ def use_few_multiprocessors(monkeypatch, count):
         ),
         *(
             on(family, n, id=f"{family}-case{n:03}", interpreted=n in INTERPRETED.get(family, ()))
-            for family, count in COUNTS.items()
-            for n in range(count)
+            for family, numbers in NUMBERS.items()
+            for n in numbers
         ),
     ],
     indirect=["family"],
