@@ -38,7 +38,7 @@ def decode_attention(
     Args:
         query: [batch, queries, heads, dim] with 1 to 16 queries, in float32, bfloat16 or float16.
         key_cache: [batch, slots, kv_heads, dim]; `heads` is a multiple of `kv_heads`.
-        value_cache: like `key_cache`.
+        value_cache: like `key_cache`, its head dim included.
         lengths: [batch], the slots in use, with the new tokens. May be traced.
         scale: 1 / sqrt(dim) by default.
         local_window_size: how many keys a query sees to the left of its own position, or (left, right).
