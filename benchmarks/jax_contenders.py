@@ -11,6 +11,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
 import jaxattn
@@ -174,6 +175,8 @@ def _plain(case: Case, q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array
         if score_mod:
             logits = score_mod(logits, 0, heads, position, index)
         visible = mask(0, 0, position, index) if mask else None
+        if case.mask_mod:  # from NumPy: ptxas 13 miscompiles near-2d's mask under XLA
+            visible = jnp.unpackbits(jnp.asarray(np.packbits(case.visible(), 1))[position]).astype(bool)
         weights = jax.nn.softmax(logits if bias is None else logits + bias, where=visible)
         return jnp.einsum("bhk,bkd->bhd", weights, v[:, :, 0], precision="highest")
 

@@ -50,13 +50,20 @@ _REWRITES_OF_BOOLEANS: dict[str, Callable[..., Any]] = {
     "select_n": lambda which, no, yes: (which & yes) | (~which & no),
     "convert_element_type": lambda x, new_dtype, **_: lax.select(x, new_dtype.type(1), new_dtype.type(0)),
 }
+_SUMS, _COMPARISONS = ("add", "sub", "abs"), ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 class Builder:
-    """Equal operations become one."""
+    """Equal operations become one.
+
+    Sums of small integers that are only compared or converted are formed in float32, where they are exact.
+    A GPU does that with fewer instructions: it has `abs` for free, and nothing is left to convert.
+    """
 
     def __init__(self) -> None:
         self.ops: list[Op] = []
+        self.operands: dict[str, Any] = {}
+        self._sums: dict[int, tuple[Any, list[int]]] = {}  # an integer's primitive and arguments
 
     def add(self, op: Op) -> int:
         if op not in self.ops:
@@ -103,8 +110,43 @@ class Builder:
                 return [self.constant(np.asarray(eqn.primitive.bind(*values, **parameters)))]
         if name == "convert_element_type" and dtype == jnp.bool:
             return self.call(lambda x: x != 0, args)
+        is_last = name in _COMPARISONS or (name == "convert_element_type" and dtype == jnp.float32)
+        if is_last and any(x in self._sums for x in args) and max(map(self._magnitude, args)) <= 2**24:
+            return self._apply_to(eqn.primitive, parameters, list(map(self._as_float, args)))
+        results = self._rewritten(eqn, args)
+        if name in _SUMS and dtype == jnp.int32:
+            self._sums[results[0]] = eqn.primitive, args
+        return results
+
+    def _apply_to(self, primitive: Any, parameters: dict[str, Any], args: list[int]) -> list[int]:
+        return self.call(functools.partial(primitive.bind, **parameters), args)
+
+    def _magnitude(self, index: int) -> float:
+        """Of an int32, as far as it is known while tracing."""
+        op = self.ops[index]
+        if index in self._sums:
+            return sum(map(self._magnitude, self._sums[index][1]))
+        value = self.operands.get(op.value) if op.name in ("query", "key") else op.value
+        return float(np.abs(value, dtype=float).max()) if isinstance(value, np.ndarray | int) else np.inf
+
+    def _as_float(self, index: int) -> int:
+        op = self.ops[index]
+        if index in self._sums:
+            primitive, args = self._sums[index]
+            return self._apply_to(primitive, {}, list(map(self._as_float, args)))[0]
+        if op.name == "constant":
+            return self.constant(np.float32(op.value))
+        self.operands[f"{op.value}_float"] = self.operands[op.value].astype(np.float32)
+        return self.add(Op(op.name, (), "float32", f"{op.value}_float"))
+
+    def _rewritten(self, eqn: Any, args: list[int]) -> list[int]:
+        name, parameters, dtype = eqn.primitive.name, eqn.params, eqn.outvars[0].aval.dtype
+        source = self.ops[args[-1]].dtype
         if dtype == jnp.int32 and (x := self._negated(name, args)) is not None:
-            zero = self.add(Op("query", (), "int32", ZERO))
+            zero, self.operands[ZERO] = (
+                self.add(Op("query", (), "int32", ZERO)),
+                np.zeros((1, 1, 1), np.int32),
+            )
             return self.call(lambda x, zero: lax.max(x, zero - x) if name == "abs" else zero - x, [x, zero])
         if rewrite := (_REWRITES_OF_BOOLEANS if source == "bool" else _REWRITES).get(name):
             return self.call(functools.partial(rewrite, **parameters), args)

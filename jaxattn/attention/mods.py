@@ -15,7 +15,7 @@ from jaxattn.attention.mod_tracing import Node, argument, compute, trace
 from jaxattn.errors import InputError
 from pallas_kernels.common import block_map
 from pallas_kernels.common.contract import Masks, Options
-from pallas_kernels.common.mods import ZERO, Op, Program
+from pallas_kernels.common.mods import Op, Program
 
 type ScoreMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], Any]
 type MaskMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], Any]
@@ -37,9 +37,9 @@ def lower(
     new_score = _trace_user("score_mod", score_mod, jnp.floating, score, batch, head, query, key)
     visible = _trace_user("mask_mod", mask_mod, jnp.bool, batch, head, query, key)
     program = lowering.program(new_score, visible)
-    if any(op.value == ZERO for op in program.ops):
-        lowering.operands[ZERO] = np.zeros((1, 1, 1), np.int32)
-    return program, lowering.operands
+    needed = program.needs(program.score, program.slope, program.mask, *(x for _, x in program.partials))
+    used = {op.value for op in needed if op.name in ("query", "key", "table")}
+    return program, {name: x for name, x in lowering.operands.items() if name in used}
 
 
 def with_mod_blocks(masks: Masks, options: Options, queries: int, keys: int) -> Masks:
@@ -100,7 +100,8 @@ class _Lowering:
     def __init__(self, scores: tuple[int, int, int, int]) -> None:
         self.sizes = dict(zip(("batch", "head", "query", "key"), scores, strict=True))
         self.arguments = {name: argument(name) for name in ("score", *self.sizes)}
-        self.builder, self.operands = Builder(), dict[str, Any]()
+        self.builder = Builder()
+        self.operands = self.builder.operands
         self.leaves = {self.arguments["score"]: self.builder.add(Op("score", (), "float32"))}
 
     def program(self, score: Node | None, mask: Node | None) -> Program:

@@ -9,10 +9,13 @@ best the slope at the centre, the row's true sum is s0 sum(dL) + sum(dL (s - s0)
 term, from unrounded values.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.common.block_map import split_axis
 from pallas_kernels.common.contract import Inputs, Masks, Options, Upstream
 
 SAMPLES = 32  # any centre is valid, so a rough one saves a pass over the keys
@@ -48,20 +51,23 @@ def _key_centre(inputs: Inputs, masks: Masks) -> jax.Array:
     The mean weighs each key by 1 / |key|^2. That minimises the keys' relative distances from it, so large
     keys, as under a mask, cannot pull it away from small ones. Zeros and NaN are padding, and weigh nothing.
     """
-    may_hide_the_sample = any(
-        x is not None for x in (inputs.bias, masks.dense, masks.query_offset, masks.mods)
-    )
     length = inputs.key.shape[1]
-    stride = 1 if may_hide_the_sample else -(-length // SAMPLES)
-    keys = inputs.key[:, ::stride].astype(jnp.float32)
-    weights = 1 / (keys * keys).sum(-1)
-    counts = weights < LARGEST_WEIGHT
-    if masks.key_lengths is not None:
-        counts &= (
-            np.arange(0, length, stride, dtype=np.int32)[None, :, None] < masks.key_lengths[:, None, None]
-        )
-    weights = jnp.where(counts, weights, 0.0)
-    if may_hide_the_sample:  # or XLA writes all weighted keys out in float32
-        weights = jax.lax.optimization_barrier(weights)
+    stride, positions = -(-length // SAMPLES), np.arange(length, dtype=np.int32)[None, :, None]
+
+    def weigh(keys: jax.Array, positions: Any) -> jax.Array:
+        weights = 1 / jnp.square(keys.astype(jnp.float32)).sum(-1)
+        counts = weights < LARGEST_WEIGHT
+        if masks.key_lengths is not None:
+            counts &= positions < masks.key_lengths[:, None, None]
+        return jnp.where(counts, weights, 0.0)
+
+    if any(x is not None for x in (inputs.bias, masks.dense, masks.query_offset, masks.mods)):
+        # Any key may be hidden, so each stretch gives its heaviest.
+        stretches = split_axis(weigh(inputs.key, positions), 1, stride)
+        chosen = jax.lax.argmax(stretches, 2, jnp.int32) + positions[:, ::stride]
+        keys, weights = jnp.take_along_axis(inputs.key, chosen[..., None], 1, mode="clip"), stretches.max(2)
+    else:
+        keys = inputs.key[:, ::stride]
+        weights = weigh(keys, positions[:, ::stride])
     shares = (weights / weights.sum(1, keepdims=True))[..., None]  # NaN if no key counts
-    return jnp.where(shares > 0, keys * shares, 0.0).sum(1).astype(inputs.key.dtype)
+    return jnp.where(shares > 0, keys.astype(jnp.float32) * shares, 0.0).sum(1).astype(inputs.key.dtype)

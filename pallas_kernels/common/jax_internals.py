@@ -66,7 +66,7 @@ def accumulator_primitive(name: str, write: Callable[..., str]) -> Primitive:
     @lowering.register_lowering_rule(on_value, mgpu.LoweringSemantics.Lane)
     def _(ctx: Any, accumulator: Any, *operands: Any, **parameters: Any) -> Any:
         sums, word = accumulator._value, ir.IntegerType.get_signless(32)
-        own, others, other_names = list(sums.registers.flat), [], []
+        own, others, other_names = list(sums.registers.flat), list[Any](), []
         for x, aval in zip(operands, ctx.avals_in[1:], strict=True):
             registers = [llvm.bitcast(word, r) for r in lowering._ensure_fa(x, aval.dtype).registers.flat]
             other_names.append(names(2 * len(own) + len(others), registers))

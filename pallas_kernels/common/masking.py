@@ -50,6 +50,12 @@ class Band(NamedTuple):
         inside = (row < self.rows) & (column < self.columns)
         return inside & (diagonal >= self.lowest) & (diagonal <= self.highest)
 
+    def shows_all(self, tile: tuple[int, int]) -> bool:
+        """Whether it is known while tracing that no tile of this shape holds a hidden pair."""
+        if _is_traced(*self) or self.rows % tile[0] or self.columns % tile[1]:
+            return False
+        return bool(self.lowest <= -self.rows and self.highest >= self.columns)
+
     def blocks(self, first_row: Index, row_count: int, block_size: int) -> Blocks:
         """The column blocks that `row_count` rows from `first_row` see. `end <= first` means none."""
         last_row = first_row + row_count - 1

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.common.contract import Hardware, Inputs, Masks, Options, Strategy, workspace_strategy
-from pallas_kernels.hopper.tiles import MAX_DECODE_DIM, MAX_HEAD_DIM, Dims, has_room_for_delta
+from pallas_kernels.hopper.tiles import MAX_DECODE_DIM, MAX_HEAD_DIM, Dims, has_room_for_delta, keys_a_query
 
 # Keys a query, over the head dim, up to which zeroing and casting dQ cost more than two further products.
 SHORT_ROWS = 6
@@ -54,7 +54,7 @@ def strategies(inputs: Inputs, masks: Masks, options: Options) -> list[Strategy]
     if dims.splits_keys:  # which doubles the additions to dQ
         return [workspace, recompute, atomic]
     short = SHORT_ROWS * dims.key * (WITHOUT_DELTA_PASS if has_room_for_delta(inputs) else 1)
-    if _keys_a_query(inputs, options) <= short:
+    if keys_a_query(inputs, options) <= short:
         return [recompute, workspace, atomic]
     if (
         not dims.is_narrow and inputs.bias is not None
@@ -62,15 +62,6 @@ def strategies(inputs: Inputs, masks: Masks, options: Options) -> list[Strategy]
         return [workspace, recompute, atomic]
     # Forming S and dP again costs more as the dim grows; moving dS through memory does not.
     return [atomic, recompute, workspace] if dims.is_narrow else [atomic, workspace, recompute]
-
-
-def _keys_a_query(inputs: Inputs, options: Options) -> int:
-    """Roughly, on average."""
-    queries, keys = inputs.query.shape[1], inputs.key.shape[1]
-    if options.right is None:
-        return keys
-    visible = keys - min(queries, keys) // 2
-    return visible if options.left is None else min(visible, options.left + options.right + 1)
 
 
 def __getattr__(name: str) -> Any:

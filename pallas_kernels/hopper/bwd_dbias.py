@@ -181,9 +181,8 @@ class _Kernel:
             block = mods.score_tile(
                 staged, warpgroup, per_row, band, (place.batch, place.head), first_row, visit
             )
-            [d_logits] = d_scores(
-                block, *(x.rows(warpgroup * ROWS) for x in (query, d_out)), key, value, sloped=False
-            )
+            query, d_out = (x.rows(warpgroup * ROWS) for x in (query, d_out))
+            [d_logits] = d_scores(block, query, d_out, key, value, sloped=False)
             total += d_logits
             shared.steps.free(turn, after_loads=bool(buffers))
             return total

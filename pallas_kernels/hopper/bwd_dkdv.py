@@ -1,13 +1,13 @@
 """dK and dV, and what the strategy needs for dQ.
 
-A tile is 128 keys, or 64 where it is split; a step is 64 queries of one head. Scores are held transposed,
-keys by queries, so that P and dS feed the next products from registers.
+A tile is 128 keys, or 64 where it is split; a step is a block of queries of one head. Scores are held
+transposed, keys by queries, so that P and dS feed the next products from registers.
 
     producer      loads K and V, then Q, dO and the score mods' operands step by step, through ring buffers
     2 consumers   S = K Q', dP = V dO', dV += P dO and dK += dS Q; see `bwd_dkdv_consumer`
     dQ = dS' K    atomic only: from a ring of dS and a centred copy of K, added to float32 global memory
 
-Up to dim 96 a warpgroup of its own forms dQ. At larger dims no registers are left for one.
+At dim 64 a warpgroup of its own forms dQ. At larger dims no registers are left for one.
 
 A tile for a whole group of heads sums their dK and dV in a fixed order. A tile for each head has to add
 them up in global memory, but keeps less of Q, dO and dQ in use at a time, which suits L2 on long rows.
@@ -26,11 +26,9 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.common.contract import workspace_shape
 from pallas_kernels.common.masking import Index
-from pallas_kernels.hopper import memory, pipeline, tile_scheduler
+from pallas_kernels.hopper import atomic_sums, memory, pipeline, tile_scheduler
 from pallas_kernels.hopper.bwd_dkdv_consumer import (
     CONSUMERS,
-    NARROW_WINDOW,
-    QUERIES,
     Consumer,
     Global,
     Kernel,
@@ -44,11 +42,12 @@ from pallas_kernels.hopper.packing import with_parts
 from pallas_kernels.hopper.pipeline import Ring
 from pallas_kernels.hopper.tile_scheduler import Tile
 from pallas_kernels.hopper.tiles import KeyTiles, key_tiles
-from pallas_kernels.hopper.wgmma import SLAB
-from pallas_kernels.mosaic.fragments import ROWS
+from pallas_kernels.mosaic.fragments import ROWS, STRIP
 from pallas_kernels.mosaic.refs import swizzled
 
-DQ_WARPGROUP_DIMS = 192  # of dK and dV together
+DQ_WARPGROUP_DIM = 64
+STAGED_COLUMNS = 32  # float32 ones in each of `KeyTiles.slabs`
+WHOLE_GROUP_BYTES = 8 * 2**20  # that a key's queries in a group of heads may take of L2
 
 
 def bwd_dkdv(
@@ -56,47 +55,47 @@ def bwd_dkdv(
 ) -> tuple[dict[str, jax.Array], int]:
     """Returns "key", "value" and "query" or "d_scores", perhaps padded; and the keys of a tile.
 
-    With a packing, `Packing.outputs` stand for "key" and "value", and are finished in place if another kernel
-    has `begun` them. Where all three gradients are added up, there is only a float32 "packed".
+    What was added up is in float32. With a packing, `Packing.outputs` stand for a "key" and a "value" that
+    were not, and are finished in place if another kernel has `begun` them.
     """
     inputs, strategy, dtype = call.inputs, call.options.backward, call.inputs.query.dtype
-    group = call.group if _takes_whole_groups(call) else 1
-    summed = ["query"] * (strategy == "atomic") + ["key", "value"] * (group < call.group)
-    shared = functools.partial(_shared_memory, call, jnp.float32 if "key" in summed else out_dtype)
-    tiles = memory.first_that_fits(key_tiles(call.dims), shared)
-    tile = _tile(tiles)
-
-    def shape(name: str) -> tuple[int, ...]:
-        if name == "packed" and call.packing is not None:
-            return call.packing.shape(inputs.query)
-        return memory.stored_shape(getattr(inputs, name).shape, tiles.slabs)
+    group, summed = call.group if _takes_whole_groups(call) else 1, []
+    if strategy == "atomic":  # which has no buffers for float32 results but those of the sums
+        summed = ["query"] + ["key", "value"] * (group < call.group or out_dtype == jnp.float32)
+    shared = functools.partial(_shared_memory, call, None if "key" in summed else out_dtype)
+    is_plain = call.mods((ROWS, ROWS)).is_plain
+    tiles = memory.first_that_fits(key_tiles(inputs, call.options, is_plain=is_plain), shared)
+    tile, shapes = _tile(tiles), {name: getattr(inputs, name).shape for name in ("query", "key", "value")}
 
     stored = {}
-    if "key" in summed:
-        summed = summed if call.packing is None else ["packed"]
-    elif call.packing is None:
-        stored = {name: jax.ShapeDtypeStruct(shape(name), out_dtype) for name in ("key", "value")}
-    elif not begun:
+    if "key" not in summed and call.packing is None:
+        stored = {
+            x: jax.ShapeDtypeStruct(memory.stored_shape(shapes[x], tiles.slabs), out_dtype)
+            for x in ("key", "value")
+        }
+    elif "key" not in summed and call.packing is not None and not begun:
         stored = call.packing.outputs(inputs.query, out_dtype)
     if strategy == "workspace":
         stored["d_scores"] = jax.ShapeDtypeStruct(workspace_shape(inputs), dtype)
     # Or XLA would zero the sums of all of a model's layers at once.
     _, zeros = lax.optimization_barrier((call.delta, dict.fromkeys(summed, jnp.float32(0))))
-    streamed = inputs.query.shape[1] * group * (sum(call.dims) * dtype.itemsize + call.dims.key * 4)
+    streamed = inputs.query.shape[1] * group * _bytes_a_query(call)
     together = max(tiles.l2_mib * 2**20 // streamed, 1)
     refs = Global(
         call.arrays,
         call.centre,
         call.mods(tile, transposed=True),
         call.scheduler(tile, together, transposed=True, group=group),
-        sums={name: jax.new_ref(jnp.full(shape(name), zeros[name])) for name in summed},
+        sums={
+            name: jax.new_ref(jnp.full(atomic_sums.shape(shapes[name], staged=tiles.slabs > 0), zeros[name]))
+            for name in summed
+        },
         begun={name: jax.new_ref(x) for name, x in begun.items()},
     )
     dq_warpgroups = _dq_warpgroups(call)
 
     def attention_bwd_dkdv(refs: Global, *rest: Any) -> None:
         outputs = with_parts(dict(zip(stored, rest[:-1], strict=True)) | refs.begun, call.packing)
-        refs = refs._replace(sums=with_parts(refs.sums, call.packing))
         _run(Kernel(refs, outputs, rest[-1], tiles, group, dq_warpgroups))
 
     size = refs.scheduler.programs, CONSUMERS + dq_warpgroups + 1
@@ -104,52 +103,63 @@ def bwd_dkdv(
     got = dict(zip(stored, results, strict=True))
     got |= {name: jax.freeze(x) for name, x in (refs.sums | refs.begun).items()}
     # Nor may the kernel write straight into a slice that is not zeroed.
-    return lax.optimization_barrier(got), tile[0]
+    got = lax.optimization_barrier(got)
+    return got | {name: atomic_sums.in_rows(got[name], shapes[name]) for name in summed}, tile[0]
+
+
+def _bytes_a_query(call: BackwardCall) -> int:
+    """Of Q, dO and dQ."""
+    return sum(call.dims) * call.inputs.query.dtype.itemsize + call.dims.key * 4
 
 
 def _takes_whole_groups(call: BackwardCall) -> bool:
     if call.options.backward != "atomic" or call.dims.splits_keys:
         return True
     (batch, keys, kv_heads, _), window = call.inputs.key.shape, window_of(call.options)
-    enough_tiles = batch * kv_heads * keys >= 4 * CONSUMERS * ROWS * call.options.hardware.multiprocessors
-    is_narrow = window is not None and window * call.group <= NARROW_WINDOW
-    return enough_tiles and (is_narrow or call.masks.query_segments is not None)
+    # Causal tiles differ in length, so two for each program even out.
+    waves = 1.9 if call.options.right is not None and window is None else 4
+    enough_tiles = batch * kv_heads * keys >= waves * CONSUMERS * ROWS * call.options.hardware.multiprocessors
+    stays_in_l2 = (window or call.inputs.query.shape[1]) * call.group * _bytes_a_query(
+        call
+    ) <= WHOLE_GROUP_BYTES
+    return enough_tiles and (stays_in_l2 or call.masks.query_segments is not None)
 
 
 def _dq_warpgroups(call: BackwardCall) -> int:
-    return int(
-        sum(call.dims) <= DQ_WARPGROUP_DIMS
-        and not call.dims.splits_keys
-        and call.options.backward == "atomic"
-    )
+    return int(max(call.dims) <= DQ_WARPGROUP_DIM and call.options.backward == "atomic")
 
 
 def _tile(tiles: KeyTiles) -> tuple[int, int]:
-    return ROWS if tiles.split else CONSUMERS * ROWS, QUERIES
+    return ROWS if tiles.split else CONSUMERS * ROWS, tiles.queries
 
 
-def _shared_memory(call: BackwardCall, staged_dtype: DTypeLike, tiles: KeyTiles) -> Shared:
+def _shared_memory(call: BackwardCall, stored_dtype: DTypeLike | None, tiles: KeyTiles) -> Shared:
+    """`stored_dtype` is that of dK and dV, or None if they are added up."""
     strategy, dtype = call.options.backward, call.inputs.query.dtype
-    dq_warpgroups, (keys, _) = _dq_warpgroups(call), _tile(tiles)
+    dq_warpgroups, (keys, queries) = _dq_warpgroups(call), _tile(tiles)
     key, value = call.buffers(tiles.key_stages, keys)
-    of_mods = call.mods(_tile(tiles), transposed=True).buffers(tiles.stages)
-    weights, d_scores = swizzled((1, ROWS, QUERIES), jnp.float32), Matrices.of((2, keys, QUERIES), dtype)
-    atomic, parts = strategy == "atomic", keys // ROWS
-    dq_columns = key.slabs * SLAB if dq_warpgroups else pl.cdiv(key.slabs, CONSUMERS) * SLAB
-    centred = Matrices.of((dq_warpgroups or CONSUMERS, keys, dq_columns), dtype)
-    return Shared(
+    of_mods = call.mods((keys, queries), transposed=True).buffers(tiles.stages)
+    weights = plgpu.SMEM((tiles.weight_stages, queries // STRIP * ROWS, STRIP), jnp.float32)
+    shared = Shared(
         key=Ring.of(key, readers=CONSUMERS + dq_warpgroups),
         value=Ring.of(value, readers=CONSUMERS),
-        queries=Ring.of(*call.buffers(tiles.stages, QUERIES), *of_mods, readers=CONSUMERS),
-        weights=Ring.of(weights, writers=1, readers=1) if tiles.split else None,
-        d_scores=Ring.of(d_scores, writers=parts, readers=dq_warpgroups or CONSUMERS) if atomic else None,
-        workspace=swizzled((parts, ROWS, QUERIES), dtype) if strategy == "workspace" else None,
-        centred=centred if atomic else None,
-        d_query=memory.staging(dq_warpgroups or CONSUMERS, tiles.slabs * atomic, ROWS, jnp.float32),
-        d_key_value=memory.staging(CONSUMERS, tiles.slabs, max(call.dims), staged_dtype)
-        if dq_warpgroups or not atomic
-        else None,
+        queries=Ring.of(*call.buffers(tiles.stages, queries), *of_mods, readers=CONSUMERS),
         tickets=tile_scheduler.tickets(call.masks, CONSUMERS + dq_warpgroups + 1),
+        weights=Ring.of(weights, writers=1, readers=1) if tiles.split else None,
+        workspace=swizzled((keys // ROWS, ROWS, queries), dtype) if strategy == "workspace" else None,
+        d_key_value=atomic_sums.staging(CONSUMERS, tiles.slabs * STAGED_COLUMNS)
+        if stored_dtype is None
+        else memory.staging(CONSUMERS, tiles.slabs, max(call.dims), stored_dtype),
+    )
+    if strategy != "atomic":
+        return shared
+    owners = dq_warpgroups or CONSUMERS
+    columns = call.dims.key // owners
+    return shared._replace(
+        d_scores=Ring.of(Matrices.of((2, keys, queries), dtype), writers=keys // ROWS, readers=owners),
+        centred=Matrices.of((owners, keys, columns), dtype),
+        d_query=atomic_sums.staging(owners, min(tiles.slabs * STAGED_COLUMNS, columns)),
+        d_key_value=shared.d_key_value if dq_warpgroups else None,
     )
 
 
@@ -185,7 +195,9 @@ def _produce(kernel: Kernel, tile: Tile, done: Index) -> Index:
     def _(index: Index) -> None:
         step = steps.at(index)
         block = tile.block(step.visit)
-        queries = arrays.of_queries((tile.batch, block * QUERIES, step.head), QUERIES, tile.band.columns)
+        queries = arrays.of_queries(
+            (tile.batch, block * tile.columns, step.head), tile.columns, tile.band.columns
+        )
         of_mods = kernel.refs.mods.sources(tile.batch, step.head, tile.first_row, block)
         shared.queries.load(step.turn, *queries, *of_mods)
 
@@ -199,8 +211,7 @@ def _produce(kernel: Kernel, tile: Tile, done: Index) -> Index:
 
 def _dq_warpgroup(kernel: Kernel, tile: Tile, done: Index) -> Index:
     steps = Steps(kernel, tile, done)
-    slabs = range(kernel.shared.key.buffers[0].slabs)
-    kernel.centre_keys(tile, 0, slabs)
+    kernel.centre_keys(tile, 0)
     kernel.shared.key.free(tile.number)
-    pl.loop(np.int32(0), steps.count)(lambda index: kernel.add_to_d_query(tile, steps.at(index), 0, slabs))
+    pl.loop(np.int32(0), steps.count)(lambda index: kernel.add_to_d_query(tile, steps.at(index), 0))
     return done + steps.count

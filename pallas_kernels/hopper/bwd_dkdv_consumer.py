@@ -8,6 +8,7 @@ The consumers need not keep in step, so one's exponentials overlap the other's p
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,26 +18,24 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
 from pallas_kernels.common import masking
 from pallas_kernels.common.contract import Options
 from pallas_kernels.common.masking import Index
-from pallas_kernels.hopper import memory, wgmma
+from pallas_kernels.hopper import atomic_sums, memory, wgmma
 from pallas_kernels.hopper.bwd_operands import Arrays
 from pallas_kernels.hopper.pipeline import Ring
 from pallas_kernels.hopper.scores import StagedMods, masked_weights
 from pallas_kernels.hopper.tile_scheduler import Tile, TileScheduler
 from pallas_kernels.hopper.tiles import Dims, KeyTiles
-from pallas_kernels.hopper.wgmma import SLAB, fresh_copy, opaque, rows_of
+from pallas_kernels.hopper.wgmma import SLAB, fresh_copy, opaque
 from pallas_kernels.mosaic import fragments, operands
 from pallas_kernels.mosaic.fragments import ROWS, TILE
 from pallas_kernels.mosaic.refs import Ref
 from pallas_kernels.mosaic.scores import ScoreTile
 
-CONSUMERS, QUERIES = 2, ROWS
+CONSUMERS = 2
 NARROW_WINDOW = 4096  # queries that see a key, times heads of a group: up to here they stay in L2
-SQUARE = plgpu.ACC((ROWS, ROWS), jnp.float32)
 
 
 class Global(NamedTuple):
@@ -52,19 +51,19 @@ class Shared(NamedTuple):
     key: Ring
     value: Ring
     queries: Ring  # Q, dO and the mods' operands
-    weights: Ring | None  # from one consumer of a split tile to the other
-    d_scores: Ring | None  # on their way to dQ
-    workspace: Ref | None  # or to global memory
-    centred: Any  # K less its centre: for each warpgroup that forms dQ, the slabs that it needs; or None
-    d_query: Ref | None
-    d_key_value: Ref | None
     tickets: Ring | None
+    weights: Ring | None  # from one consumer of a split tile to the other
+    workspace: Ref | None  # dS on its way to global memory
+    d_key_value: Ref | None
+    d_scores: Ring | None = None  # on their way to dQ
+    centred: Any = None  # K less its centre: for each warpgroup that forms dQ, the columns that it owns
+    d_query: Ref | None = None
 
-    def staging(self, dtype: DTypeLike) -> Ref | None:
+    def staging(self, *, summed: bool) -> Ref | None:
         """For dK and dV. Consumers that form dQ have no room for more buffers, and use those of dQ again."""
-        if self.d_key_value is not None:
+        if self.d_key_value is not None or self.centred is None:
             return self.d_key_value
-        return self.d_query if dtype == jnp.float32 else self.centred and self.centred.buffer
+        return self.d_query if summed else self.centred.buffer
 
 
 class Step(NamedTuple):
@@ -82,52 +81,47 @@ class Kernel:
     group: int  # query heads of a tile
     dq_warpgroups: int
 
-    def centre_keys(self, tile: Tile, buffer: Index, slabs: Sequence[Index]) -> None:
-        """Prepares these slabs of 64 columns of K for `add_to_d_query`."""
+    def centre_keys(self, tile: Tile, owner: Index) -> None:
+        """Prepares this warpgroup's columns of K for `add_to_d_query`."""
+        owners, keys, columns = self.shared.centred.shape
         of_head = self.refs.centre.at[tile.batch, tile.head * self.group]
-        centres = [fragments.load_centre(of_head.at[rows_of(slab)]) for slab in slabs]  # while K arrives
+        centre = fragments.load_centre(of_head.at[pl.ds(owner * columns, columns)])  # while K arrives
         [key] = self.shared.key.wait(tile.number)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # dK and dV may have left through these buffers
-        for i, part in np.ndindex(len(slabs), key.shape[0] // ROWS):
-            keys = key.rows(part * ROWS).columns(slabs[i]).load()
-            target = self.shared.centred.at(opaque(buffer, tile.number)).rows(part * ROWS).slab(i)
-            target[...] = (keys.astype(jnp.float32) - centres[i]).astype(keys.dtype)
+
+        def subtract(first_column: int) -> None:
+            for row, column in itertools.product(range(0, keys, ROWS), range(0, columns, SLAB)):
+                piece = key.rows(row).load(first_column + column, min(columns - column, SLAB))
+                moved = piece.astype(jnp.float32) - centre[:, column : column + SLAB]
+                target = self.shared.centred.at(opaque(owner, tile.number)).rows(row).slab(column // SLAB)
+                target[...] = memory.as_slab(moved, piece.dtype)
+
+        for index in range(owners):
+            pl.when(owner == index)(functools.partial(subtract, index * columns))
         plgpu.commit_smem()
 
     def add_to_d_query(
-        self,
-        tile: Tile,
-        step: Step,
-        buffer: Index,
-        slabs: Sequence[Index],
-        meanwhile: Callable[[], None] | None = None,
+        self, tile: Tile, step: Step, owner: Index, meanwhile: Callable[[], None] | None = None
     ) -> None:
-        """Adds these slabs of 64 columns of dS' K. `meanwhile` starts two more products, which run on."""
-        shared, ring = self.shared, self.shared.d_scores
+        """Adds this warpgroup's columns of dS' K. `meanwhile` starts two more products, which run on."""
+        shared, ring, columns = self.shared, self.shared.d_scores, self.shared.centred.shape[2]
         assert ring is not None
 
-        def multiply(index: int, dq_acc: Ref) -> jax.Array:
-            centred = shared.centred.at(opaque(buffer, step.turn))
-            wgmma.multiply(dq_acc, d_scores.T, centred.columns(index, dq_acc.shape[1]))
+        def multiply(slab: int, dq_acc: Ref) -> jax.Array:
+            centred = shared.centred.at(opaque(owner, step.turn))
+            wgmma.multiply(dq_acc, d_scores.T, centred.columns(slab, dq_acc.shape[1]))
             if meanwhile is not None:
                 meanwhile()
             return plgpu.wgmma_accumulator_load(dq_acc, wait_n=0 if meanwhile is None else 2)
 
-        at = tile.batch, tile.block(step.visit) * QUERIES, step.head
+        at = tile.batch, tile.block(step.visit) * tile.columns, step.head
         [d_scores] = ring.wait(step.turn)
-        for count, slab in enumerate(slabs, 1):
-            columns = (
-                min(shared.key.buffers[0].shape[2] - slab * SLAB, SLAB) if isinstance(slab, int) else SLAB
-            )
-            dq = pl.run_scoped(
-                functools.partial(multiply, count - 1), plgpu.ACC((ROWS, columns), jnp.float32)
-            )
-            if count == len(slabs):
+        for first in range(0, columns, SLAB):
+            accumulator = plgpu.ACC((ROWS, min(columns - first, SLAB)), jnp.float32)
+            dq = pl.run_scoped(functools.partial(multiply, first // SLAB), accumulator)
+            if first + SLAB >= columns:
                 ring.free(step.turn)
-            tiles = [(dq, self.refs.sums["query"])]
-            memory.store(tiles, shared.d_query, buffer, at, first_column=slab * SLAB, add=True)
-        if not slabs:
-            ring.free(step.turn)
+            atomic_sums.add(dq, self.refs.sums["query"], shared.d_query, owner, at, owner * columns + first)
 
 
 class Steps:
@@ -169,17 +163,14 @@ class Consumer:
         self.first_key = self.tile.first_row + self.part * ROWS
         self.visit = self.tile.visitor(self.part)
         self.labels = self.mods.per_row.load_rows(self.tile.batch, 0, self.first_key)
-        self.slabs: Sequence[Index] = [self.warpgroup]  # of dQ
-        if kernel.tiles.split:
-            self.slabs = range(self.shared.key.buffers[0].slabs)[int("key" in gradients) :: CONSUMERS]
         if self.shared.centred is None or kernel.dq_warpgroups:
             self.shared.key.wait(self.tile.number)
         else:
-            kernel.centre_keys(self.tile, self.warpgroup, self.slabs)
+            kernel.centre_keys(self.tile, self.warpgroup)
         key_value = self.shared.key.at(self.tile.number) + self.shared.value.wait(self.tile.number)
         # At dim 64 the products wait for shared memory, and without labels there are registers to spare.
         self.in_registers = []
-        if self.dims.is_narrow and self.mods.is_plain:
+        if self.dims.is_narrow and self.mods.is_plain and self.tile.columns <= ROWS:
             self.in_registers = [x.rows(self.part * ROWS).load() for x in key_value]
 
     def run(self) -> Index:
@@ -187,14 +178,19 @@ class Consumer:
         accumulators = {x: plgpu.ACC((ROWS, getattr(self.dims, x)), jnp.float32) for x in self.gradients}
         sums = pl.run_scoped(self.mainloop, **accumulators)
         self.shared.key.free(self.tile.number)
-        arrays = self.kernel.outputs | self.kernel.refs.sums
-        at = self.tile.batch, self.first_key, self.steps.kv_head
+        at, outputs, summed = (
+            (self.tile.batch, self.first_key, self.steps.kv_head),
+            self.kernel.outputs,
+            self.kernel.refs.sums,
+        )
         for name in self.gradients:
             gradient = sums[name] * (options.scale if name == "key" else 1 / (1 - options.dropout_rate))
-            add = name in self.kernel.refs.sums
-            buffers = self.shared.staging(arrays[name].dtype)
-            memory.store([(gradient, arrays[name])], buffers, self.warpgroup, at, add=add)
-            if (columns := arrays.get(f"{name}_sums")) is not None:
+            buffers = self.shared.staging(summed=name in summed)
+            if name in summed:
+                atomic_sums.add(gradient, summed[name], buffers, self.warpgroup, at)
+                continue
+            memory.store([(gradient, outputs[name])], buffers, self.warpgroup, at)
+            if (columns := outputs.get(f"{name}_sums")) is not None:
                 memory.store_column_sums(buffers, self.warpgroup, columns, at)
         return self.steps.done + self.steps.count
 
@@ -222,7 +218,7 @@ class Consumer:
             arrays = Arrays(query, *self.key_and_value(step), d_out)  # type: ignore[call-arg]
             factors = pl.run_scoped(
                 functools.partial(self.factors, step, block, arrays),
-                **dict.fromkeys(self.gradients, SQUARE),
+                **dict.fromkeys(self.gradients, plgpu.ACC(block.shape, jnp.float32)),
             )
 
             def accumulate() -> None:
@@ -239,7 +235,7 @@ class Consumer:
 
         def skip() -> None:
             shared.queries.free(step.turn)
-            zeros = plgpu.layout_cast(jnp.zeros((ROWS, QUERIES), query.buffer.dtype), TILE)
+            zeros = plgpu.layout_cast(jnp.zeros(block.shape, query.buffer.dtype), TILE)
             self.pass_on(step, visit.block, zeros)
 
         # At a mask's edge, one consumer's keys can be hidden. Above dim 64 the branch would spill.
@@ -268,12 +264,12 @@ class Consumer:
             factors = {"value": p, "key": block.d_logits(sloped, dp)}
         elif "value" in scores:
             p, sloped = masked_weights(block, scores["value"][...])
-            handover.claim(step.turn)[0][...] = sloped
+            memory.store_strips(handover.claim(step.turn)[0], fragments.strips(sloped))
             handover.publish(step.turn)
             factors = {"value": block.drop(p)[0]}
         else:
             [dp] = block.drop(scores["key"][...])
-            factors = {"key": block.d_logits(plgpu.load(*handover.wait(step.turn), layout=TILE), dp)}
+            factors = {"key": block.d_logits(memory.load_strips(*handover.wait(step.turn)), dp)}
             handover.free(step.turn)
         return {name: x.astype(query.buffer.dtype) for name, x in factors.items()}
 
@@ -288,11 +284,11 @@ class Consumer:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             shared.workspace[self.part] = d_scores
             plgpu.commit_smem()
-            window = pl.ds(self.first_key, ROWS), pl.ds(block * QUERIES, QUERIES)
+            window = pl.ds(self.first_key, ROWS), pl.ds(block * self.tile.columns, self.tile.columns)
             target = self.kernel.outputs["d_scores"].at[self.tile.batch, step.head, *window]
             plgpu.copy_smem_to_gmem(shared.workspace.at[self.part], target)
         else:
             plgpu.commit_smem()
 
     def add_to_d_query(self, step: Step, meanwhile: Callable[[], None] | None = None) -> None:
-        self.kernel.add_to_d_query(self.tile, step, self.warpgroup, self.slabs, meanwhile)
+        self.kernel.add_to_d_query(self.tile, step, self.warpgroup, meanwhile)

@@ -88,8 +88,8 @@ def bwd_dq(call: BackwardCall, out_dtype: DTypeLike) -> dict[str, jax.Array]:
 
         pipeline.specialise((tiles.warpgroups, 240, compute), (1, 24, load))
 
-    is_plain = call.mods((ROWS, ROWS)).is_plain and call.options.left is None
-    tiles = memory.first_that_fits(query_tiles(dims, is_plain=is_plain), shared)
+    is_plain = call.mods((ROWS, ROWS)).is_plain
+    tiles = memory.first_that_fits(query_tiles(inputs, call.options, is_plain=is_plain), shared)
     tile = tiles.warpgroups * ROWS, tiles.keys
     together = tile_scheduler.heads_in_l2(inputs, tiles.l2_mib, sum(dims))
     mods, ones = call.mods(tile, call.centre_slope), row_of_ones(tiles.keys, dtype)

@@ -9,6 +9,7 @@ two fits beside them, so those stream through a ring buffer in chunks of 128 col
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -153,7 +154,13 @@ class _Kernel:
         return done + count
 
     def one_step(
-        self, tile: Tile, done: Index, own: list[Matrix], sums: list[Ref], index: Index, row_sums: jax.Array
+        self,
+        tile: Tile,
+        done: Index,
+        own: list[Matrix],
+        sums: Sequence[Ref],
+        index: Index,
+        row_sums: jax.Array,
     ) -> jax.Array:
         """`row_sums` are those that `centring` needs for dQ."""
         mods, shared, turn = self.refs.mods, self.shared, done + index

@@ -7,6 +7,7 @@ A tile is 64 queries for each consumer warpgroup; a step is one block of keys, f
 
 A step starts its own S and the previous step's P V together, so its softmax runs while the tensor cores
 still work. The consumers also take turns to start products, which keeps their softmaxes apart.
+On long rows O is rescaled lazily, as in FlashAttention-4: only in steps in which a warp's maxima move.
 """
 
 import dataclasses
@@ -29,13 +30,14 @@ from pallas_kernels.hopper.memory import Matrices, Rows
 from pallas_kernels.hopper.pipeline import PingPong, Ring
 from pallas_kernels.hopper.scores import StagedMods
 from pallas_kernels.hopper.tile_scheduler import Tile, TileScheduler, Visit
-from pallas_kernels.hopper.tiles import Dims, ForwardTiles, forward_tiles
-from pallas_kernels.mosaic import operands
+from pallas_kernels.hopper.tiles import Dims, ForwardTiles, forward_tiles, keys_a_query
+from pallas_kernels.mosaic import fragments, operands
 from pallas_kernels.mosaic.fragments import ROWS, along_rows
 from pallas_kernels.mosaic.online_softmax import OnlineSoftmax
 from pallas_kernels.mosaic.refs import Ref
 
 REGISTERS = {2: (232, 40), 3: (160, 32)}  # consumers: registers of a consumer's and of a producer's thread
+LAZY_KEYS = 2048  # of a query, from which its maximum seldom grows
 
 
 class Global(NamedTuple):
@@ -77,7 +79,8 @@ def forward(
             ping_pong=PingPong.of(tiles.warpgroups),
         )
 
-    tiles = memory.first_that_fits(forward_tiles(inputs, masks, options), shared)
+    is_plain = StagedMods.of(inputs, masks, options, (ROWS, ROWS)).is_plain
+    tiles = memory.first_that_fits(forward_tiles(inputs, options, is_plain=is_plain), shared)
     together = tile_scheduler.heads_in_l2(inputs, tiles.l2_mib, sum(dims))
     arrays = Global(
         *inputs[:3],
@@ -93,8 +96,10 @@ def forward(
         ),
     )
 
+    is_lazy = keys_a_query(inputs, options) >= LAZY_KEYS
+
     def attention_forward(refs: Global, *rest: Ref) -> None:
-        _Kernel(refs, jax.tree.unflatten(tree, rest[:-1]), rest[-1], tiles).run()
+        _Kernel(refs, jax.tree.unflatten(tree, rest[:-1]), rest[-1], tiles, is_lazy).run()
 
     types, tree = jax.tree.flatten(operands.output_types(inputs, options, ROWS, out_dtype, with_remainder))
     size = arrays.scheduler.programs, tiles.warpgroups + 1
@@ -108,6 +113,7 @@ class _Kernel:
     outputs: Any  # `Outputs` of refs
     shared: Shared
     tiles: ForwardTiles
+    is_lazy: bool
 
     def run(self) -> None:
         for_each_tile = functools.partial(self.refs.scheduler.for_each_tile, tickets=self.shared.tickets)
@@ -170,7 +176,8 @@ class _Consumer:
         self.kernel, self.shared, self.mods = kernel, kernel.shared, kernel.refs.mods
         self.tile, self.done, self.warpgroup = tile, done, lax.axis_index("warpgroup")
         split, dim = kernel.tiles.split, kernel.shared.value.buffers[0].shape[2]
-        self.part, self.dim = (0, dim // 2) if split else (self.warpgroup, dim)
+        self.part: Index = 0 if split else self.warpgroup
+        self.dim = dim // 2 if split else dim
         self.first_slab = self.warpgroup * (self.dim // wgmma.SLAB) if split else 0
         self.first_row, self.visit = tile.first_row + self.part * ROWS, tile.visitor(self.part)
         self.labels = self.mods.per_row.load_rows(tile.batch, tile.head, self.first_row)
@@ -190,7 +197,13 @@ class _Consumer:
             weights, softmax, rescale = self.softmax_step(step, visit, s, softmax)
             out = out_acc[...]
             values.free(self.done + step - 1)
-            out_acc[...] = out * along_rows(rescale, self.dim)
+            rescaled = functools.partial(jnp.multiply, out, along_rows(rescale, self.dim))
+            is_lazy = self.kernel.is_lazy
+            out_acc[...] = (
+                lax.cond(fragments.any_in_warp(rescale != 1), rescaled, lambda: out)
+                if is_lazy
+                else rescaled()
+            )
             return weights.astype(dtype), softmax
 
         weights, softmax, _ = self.softmax_step(
@@ -242,7 +255,7 @@ class _Consumer:
         s, _ = block.logits(s)
 
         def update(s: jax.Array) -> tuple[jax.Array, OnlineSoftmax, jax.Array]:
-            softmax, weights, rescale = before.update(s, self.mods.log2_scale)
+            softmax, weights, rescale = before.update(s, self.mods.log2_scale, lazy=self.kernel.is_lazy)
             return block.drop(weights)[0], softmax, rescale
 
         # With the softmax inside the branch, ptxas cannot move the wait for P V ahead of it.

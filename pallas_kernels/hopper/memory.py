@@ -23,7 +23,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.common.jax_internals import inline_ptx
 from pallas_kernels.common.masking import Index, divide
 from pallas_kernels.hopper.wgmma import SLAB, SLAB_BYTES, Matrix, column_sums, rows_of
-from pallas_kernels.mosaic.fragments import ROWS, zeros
+from pallas_kernels.mosaic.fragments import ROWS, TILE, zeros
 from pallas_kernels.mosaic.operands import static
 from pallas_kernels.mosaic.refs import Ref, store_directly, swizzled
 
@@ -163,7 +163,6 @@ def store(
     at: tuple[Index, Index, Index],
     *,
     first_column: Index = 0,
-    add: bool = False,
 ) -> None:
     """Sends each [64, n] tile to its [batch, length, heads, dim] array, from the (batch, row, head) `at`.
 
@@ -172,27 +171,24 @@ def store(
     batch, first_row, head = at
     rows = pl.ds(first_row, ROWS)
     if buffers is None:
-        write = add_directly if add else store_directly
         for tile, array in tiles:
             target = array.at[batch, rows, head, pl.ds(first_column, tile.shape[1])]
-            pl.when(first_row < array.shape[1])(functools.partial(write, target, tile.astype(array.dtype)))
+            pl.when(first_row < array.shape[1])(
+                functools.partial(store_directly, target, tile.astype(array.dtype))
+            )
         return
     (_, buffer_rows, columns), (tiled, for_tma) = buffers.shape, views(buffers)
     pieces = [(x, array, i) for x, array in tiles for i in range(0, min(x.shape[1], array.shape[3]), columns)]
     for chunk in itertools.batched(pieces, buffer_rows // ROWS):
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for slab, (tile, _, start) in enumerate(chunk):
-            piece = tile[:, start : start + columns]
-            if missing := columns - piece.shape[1]:
-                piece = jnp.concatenate([piece, zeros(ROWS, missing)], axis=1)
-            tiled[warpgroup, rows_of(slab)] = piece.astype(buffers.dtype)
+            tiled[warpgroup, rows_of(slab)] = as_slab(tile[:, start : start + columns], buffers.dtype)
         plgpu.commit_smem()
         for slab, (_, array, start) in enumerate(chunk):
             plgpu.copy_smem_to_gmem(
                 for_tma.at[warpgroup, rows_of(slab)],
                 array.at[batch, rows, head, span(first_column + start, columns)],
                 commit_group=slab == len(chunk) - 1,
-                reduction_op="add" if add else None,
             )
 
 
@@ -211,6 +207,22 @@ def stored_shape(shape: Sequence[int], slabs: int) -> tuple[int, ...]:
     return tuple(shape) if slabs else (batch, length + -length % ROWS, heads, dim + -dim % ROWS)
 
 
-def add_directly(target: Ref, tile: jax.Array) -> None:
-    """A function of its own, so that tests can stand in for what the interpreter lacks."""
-    plgpu.atomic_add(target, tile)
+def store_strips(buffer: Ref, parts: Sequence[jax.Array]) -> None:
+    """Into float32 [strips x 64, 8]. A warp's part of a strip is contiguous, so no banks conflict."""
+    for i, strip in enumerate(parts):
+        store_directly(buffer.at[rows_of(i)], strip)
+
+
+def load_strips(buffer: Ref) -> jax.Array:
+    parts = [
+        plgpu.load(buffer.at[rows_of(i)], layout=TILE, optimized=False)
+        for i in range(buffer.shape[0] // ROWS)
+    ]
+    return jnp.concatenate(parts, axis=1)
+
+
+def as_slab(tile: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Filled up with zeros."""
+    if missing := slab_columns(dtype) - tile.shape[1]:
+        tile = jnp.concatenate([tile, zeros(ROWS, missing).astype(tile.dtype)], axis=1)
+    return tile.astype(dtype)

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from pallas_kernels.common.contract import Inputs, Masks, Options, Outputs, Upstream
@@ -46,18 +45,19 @@ def backward(
     inputs = Inputs(**packing.parts(packed))
     call = BackwardCall.of(inputs, masks, options, upstream, packing)
     _, results = run_kernels(call, packed.dtype)
-    gradient, sums = results["packed"], results.get("sums")
+    if options.backward == "atomic":
+        results["query"] *= options.scale
+    gradient, sums = results.get("packed"), results.get("sums")
     if sums is not None:
         sums = sums.sum((0, 1))[:, :dim]
-    if "query" in results:  # the other heads are in place
-        scale = options.scale if options.backward == "atomic" else 1
-        d_query = results["query"] * scale
+    if gradient is None:  # all three were added up in global memory
+        gradient = jnp.concatenate(
+            [results[x].astype(packed.dtype) for x in ("query", "key", "value")], axis=2
+        )
+    elif (d_query := results.get("query")) is not None:  # the other heads are in place
         gradient = lax.dynamic_update_slice_in_dim(gradient, d_query.astype(packed.dtype), 0, axis=2)
         if sums is not None:
             # Like the kernels, sum what is stored. XLA would skip the rounding here.
             stored = lax.reduce_precision(d_query, jnp.finfo(jnp.float32).nexp, jnp.finfo(packed.dtype).nmant)
             sums = jnp.concatenate([stored.sum((0, 1), jnp.float32), sums[packing.heads :]])
-    elif gradient.dtype != packed.dtype:  # all three were added up in global memory
-        scales = np.array([options.scale] * packing.heads + [1] * 2 * kv_heads, np.float32)
-        gradient = (gradient * scales.reshape(1, 1, -1, 1)).astype(packed.dtype)
     return vary_like((gradient, sums), (packed, masks, upstream))

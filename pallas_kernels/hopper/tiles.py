@@ -8,13 +8,15 @@ import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pallas_kernels.common.contract import Inputs, Masks, Options
+from pallas_kernels.common.contract import Inputs, Options
 
 TABLE_FILE = Path(__file__).with_suffix(".toml")
 TABLE: dict[str, dict[str, list[dict[str, Any]]]] = tomllib.loads(TABLE_FILE.read_text(encoding="utf-8"))
 MAX_HEAD_DIM, MAX_DECODE_DIM = 512, 256
 CHUNK = 128  # columns of a wide head that two consumers share
-DELTA_DIM = 64
+DELTA_DIM = 128
+STEP_OVERHEAD = 24  # what a step costs beside its products, in columns of scores
+ACCUMULATOR_REGISTERS = 208  # of a thread's 240
 
 
 class Dims(NamedTuple):
@@ -62,7 +64,9 @@ class ForwardTiles:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KeyTiles:
     split: bool  # both consumers take the same 64 keys, one for dK and one for dV
+    queries: int = 64  # a step
     stages: int  # of queries
+    weight_stages: int = 1  # between the consumers of a split tile
     key_stages: int = 1
     slabs: int = 2  # with none, results go straight from registers
     l2_mib: int = 12  # for Q, dO and dQ of the heads that run together
@@ -91,24 +95,51 @@ def _entries(kernel: str, dim: int) -> list[dict[str, Any]]:
     return [entry for most, entries in TABLE[kernel].items() if dim <= int(most) for entry in entries]
 
 
-def forward_tiles(inputs: Inputs, masks: Masks, options: Options) -> list[ForwardTiles]:
+def _fitted(step: int, length: int, options: Options) -> int:
+    """Without a band, narrower steps may waste less past the end: 257 keys take three of 96."""
+    if options.left is not None or options.right is not None:
+        return step
+    return min(range(step, 32, -16), key=lambda size: -(-length // size) * (size + STEP_OVERHEAD))
+
+
+def keys_a_query(inputs: Inputs, options: Options) -> int:
+    """Roughly, on average."""
+    queries, keys = inputs.query.shape[1], inputs.key.shape[1]
+    if options.right is None:
+        return keys
+    visible = keys - min(queries, keys) // 2
+    return visible if options.left is None else min(visible, options.left + options.right + 1)
+
+
+def forward_tiles(inputs: Inputs, options: Options, *, is_plain: bool) -> list[ForwardTiles]:
     """At dim 64 the exponentials take as long as the products, and a third warpgroup hides more of them.
 
-    On short rows its tall tile wastes too much on the diagonal and at the end, unless a bias adds work.
+    Its tall tile must not waste too much on the diagonal and at the end, unless a bias adds work.
     A soft cap or a mod leaves it no registers.
     """
-    queries, dims = inputs.query.shape[1], Dims.of(inputs)
-    is_light = options.soft_cap is None and not options.mods.ops
-    is_tall = is_light and queries > (4096 if inputs.bias is None else 512)
-    entries = _entries("tall_forward", max(dims)) * is_tall + _entries("forward", dims.value)
+    queries, keys, dims = inputs.query.shape[1], inputs.key.shape[1], Dims.of(inputs)
     if dims.is_wide:
         return [ForwardTiles(split=True, **entry) for entry in _entries("wide_forward", max(dims))]
-    takes_any_step = inputs.bias is None and not masks.is_irregular
-    return [ForwardTiles(**entry) for entry in entries if takes_any_step or entry["keys"] % 64 == 0]
+    is_light = options.soft_cap is None and not options.mods.ops
+    wastes_little = options.right is None and queries + -queries % 192 <= 1.1 * (queries + -queries % 128)
+    is_tall = is_light and (wastes_little or queries > (4096 if inputs.bias is None else 512))
+    entries = _entries("tall_forward", max(dims)) * is_tall + _entries("forward", dims.value)
+    if is_plain:
+        entries = [entry | {"keys": _fitted(entry["keys"], keys, options)} for entry in entries]
+    return [ForwardTiles(**entry) for entry in entries]
 
 
-def key_tiles(dims: Dims) -> list[KeyTiles]:
-    return [KeyTiles(split=dims.splits_keys, **entry) for entry in _entries("keys", max(dims))]
+def key_tiles(inputs: Inputs, options: Options, *, is_plain: bool) -> list[KeyTiles]:
+    """Steps of other than 64 queries are for plain calls that keep no dS, and need no split."""
+    dims, candidates = Dims.of(inputs), []
+    takes_any_step = is_plain and options.backward == "recompute" and options.left is None
+    for entry in _entries("keys", max(dims)):
+        if "queries" not in entry:
+            candidates.append(KeyTiles(split=dims.splits_keys, **entry))
+        elif takes_any_step and sum(dims) // 2 + entry["queries"] <= ACCUMULATOR_REGISTERS:
+            step = _fitted(entry["queries"], inputs.query.shape[1], options)
+            candidates.append(KeyTiles(split=False, **entry | {"queries": step}))
+    return candidates
 
 
 def has_room_for_delta(inputs: Inputs) -> bool:
@@ -116,10 +147,12 @@ def has_room_for_delta(inputs: Inputs) -> bool:
     return max(Dims.of(inputs)) <= DELTA_DIM and inputs.bias is None
 
 
-def query_tiles(dims: Dims, *, is_plain: bool) -> list[QueryTiles]:
+def query_tiles(inputs: Inputs, options: Options, *, is_plain: bool) -> list[QueryTiles]:
     """Wide steps are for plain calls: they leave no registers for more, and overshoot a window's edges."""
-    entries = [QueryTiles(**entry) for entry in _entries("queries", dims.key)]
-    return [tiles for tiles in entries if is_plain or tiles.keys == 64]
+    candidates = [QueryTiles(**entry) for entry in _entries("queries", Dims.of(inputs).key)]
+    if not is_plain or options.left is not None:
+        return [tiles for tiles in candidates if tiles.keys == 64]
+    return [dataclasses.replace(x, keys=_fitted(x.keys, inputs.key.shape[1], options)) for x in candidates]
 
 
 def bias_tiles(dims: Dims) -> list[BiasTiles]:

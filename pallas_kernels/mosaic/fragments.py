@@ -2,13 +2,16 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir.dialects import arith, vector
 
+from pallas_kernels.common import jax_internals
 from pallas_kernels.common.block_map import WORD
 from pallas_kernels.common.masking import MAX_POSITION, Band, Index
 from pallas_kernels.mosaic.refs import Ref
@@ -53,6 +56,22 @@ def load_centre(ref: Ref, rows: int = ROWS) -> jax.Array:
     """[dim] from global memory, repeated for each row in float32."""
     centre = plgpu.load(ref, layout=TILE.reduce(0), optimized=False).astype(jnp.float32)
     return lax.broadcast_in_dim(centre, (rows, ref.shape[0]), [1])
+
+
+def any_in_warp(x: jax.Array) -> jax.Array:
+    """Of bool [64]: whether it holds for any of this warp's 16 rows."""
+
+    def emit(_: Any, x: Any) -> Any:
+        own = arith.ori(
+            *(vector.extract(row, dynamic_position=[], static_position=[0]) for row in x.registers.flat)
+        )
+        vote = jax_internals.inline_ptx(
+            "vote.sync.any.pred $0, $1, -1;", own, result_types=own.type, convergent=True
+        )
+        return type(x).splat(vote, (), is_signed=False)
+
+    result = plgpu.ShapeDtypeStruct((), jnp.bool, layout=plgpu.Layout.WG_SPLAT(()))
+    return plgpu.inline_mgpu(arg_types=(TILE.reduce(1),), return_type=result)(emit)(x)
 
 
 def hide(

@@ -36,11 +36,18 @@ class OnlineSoftmax(NamedTuple):
         scores: jax.Array,
         log2_scale: float | None,
         *,
+        lazy: bool = False,
         find_max: Callable[[jax.Array, jax.Array, float], jax.Array] = _row_max,
         prune: Callable[[jax.Array], jax.Array] = lambda weights: weights,
     ) -> tuple["OnlineSoftmax", jax.Array, jax.Array]:
-        """The state after these scores, their weights, and the factor that rescales the earlier output."""
+        """The state after these scores, their weights, and the factor that rescales the earlier output.
+
+        A `lazy` maximum stays until a weight would pass 2. So one that dominates its row is still exactly 1.
+        """
         row_max = find_max(scores, self.row_max, log2_scale or 1.0)
+        if lazy and self.row_sum is not None:
+            slack = 1 / LOG2E if log2_scale is None else 1.0
+            row_max = jnp.where(row_max - self.row_max > slack, row_max, self.row_max)
         shift = along_rows(row_max, scores.shape[1])
         if log2_scale is None:
             weights, rescale = jnp.exp2((scores - shift) * LOG2E), jnp.exp2((self.row_max - row_max) * LOG2E)

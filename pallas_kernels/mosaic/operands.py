@@ -53,10 +53,9 @@ def out_tiles(outputs: Outputs, out: jax.Array) -> list[tuple[jax.Array, Ref]]:
     """In a forward kernel: a float32 tile of out, and perhaps what it loses to rounding, with their refs."""
     if outputs.out_remainder is None:
         return [(out, outputs.out)]
-    return [
-        (out, outputs.out),
-        (out - out.astype(outputs.out.dtype).astype(out.dtype), outputs.out_remainder),
-    ]
+    # Without the barrier, LLVM rounds each element a second time, and singly.
+    rounded = lax.optimization_barrier(out.astype(outputs.out.dtype))
+    return [(rounded, outputs.out), (out - rounded.astype(out.dtype), outputs.out_remainder)]
 
 
 def cut_to(outputs: Outputs, queries: int) -> Outputs:

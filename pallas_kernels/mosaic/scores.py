@@ -38,7 +38,7 @@ class ScoreMods:
     per_column: Stacked
     bias: Any  # [batch or 1, heads or 1, rows, columns], or None
     mask: Any  # uint32 [batch or 1, heads or 1, columns / 32, rows], or None
-    tables: dict[str, Any]  # of `options.mods`: int32 [batch or 1, heads or 1, entries]
+    tables: dict[str, Any]  # of `options.mods`: int32 [batch or 1, heads or 1, entries]; also its scalars
     options: Options = static()  # noqa: RUF009
     tile: tuple[int, int] = static()
     transposed: bool = static()
@@ -65,11 +65,13 @@ class ScoreMods:
             lengths = inputs.query.shape[1], inputs.key.shape[1]
             per_row["dropout"], per_column["dropout"] = dropout.words(masks.dropout_seeds, *lengths)
         query_tile, key_tile = tile[::-1] if transposed else tile
-        per_row |= mods.in_whole_tiles(masks.mods, "query", inputs.query.shape[1], query_tile)
-        per_column |= mods.in_whole_tiles(masks.mods, "key", inputs.key.shape[1], key_tile)
+        by_head = {name: x for name, x in mods.named(masks.mods, "query").items() if x.shape[2] == 1}
+        by_position = {name: x for name, x in (masks.mods or {}).items() if name not in by_head}
+        per_row |= mods.in_whole_tiles(by_position, "query", inputs.query.shape[1], query_tile)
+        per_column |= mods.in_whole_tiles(by_position, "key", inputs.key.shape[1], key_tile)
         tables = {
             name: lax.bitcast_convert_type(x, jnp.int32)
-            for name, x in mods.named(masks.mods, "table").items()
+            for name, x in (mods.named(masks.mods, "table") | by_head).items()
         }
         bias, mask = inputs.bias, masks.dense
         if transposed:
@@ -131,7 +133,8 @@ class ScoreTile:
         program = self.mods.options.mods
         # Queries past the end have an lse of +inf, which hides them from all but a NaN in the logits.
         after = not transposed or windowed or self.bias is not None or program.score is not None
-        x = fragments.hide(x, self.band, self.corner, fill, before=transposed or windowed, after=after)
+        if not self.band.shows_all(self.mods.tile):
+            x = fragments.hide(x, self.band, self.corner, fill, before=transposed or windowed, after=after)
         if "segment" in self.rows:
             x = jnp.where(lax.eq(*self._of_both("segment")), x, fill)
         if program.mask is not None:
@@ -186,6 +189,9 @@ class ScoreTile:
             if op.name == "table":
                 words = mod_ops.look_up(at_head(self.mods.tables[op.value], *self.head), *args)
                 return lax.bitcast_convert_type(words, op.dtype)
+            if op.name == "query" and op.value in self.mods.tables:
+                word = jnp.full(self.shape, at_head(self.mods.tables[op.value], *self.head)[0])
+                return lax.bitcast_convert_type(plgpu.layout_cast(word, fragments.TILE), op.dtype)
             if op.name in mods.LEAVES:
                 return score if op.name == "score" else self._spread(op.value, op.dtype)
             return mod_ops.apply(op, *args)

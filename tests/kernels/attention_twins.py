@@ -9,8 +9,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.hopper import memory, tile_scheduler, wgmma
-from pallas_kernels.mosaic import mods
+from pallas_kernels.hopper import atomic_sums, memory, tile_scheduler, wgmma
+from pallas_kernels.mosaic import fragments, mods
 
 
 def draw(self, number, slot):
@@ -59,6 +59,10 @@ def clear_from(matrix, first):
         slab[...] = jnp.where(lax.broadcasted_iota(jnp.int32, slab.shape, 0) < first, slab[...], 0)
 
 
+def stage(buffer, strips):
+    buffer[...] = jnp.concatenate(strips).reshape(buffer.shape)
+
+
 def look_up(table, index):
     """An index outside the table spoils the whole tile, even where a mask hides it. -1 is a NaN's bits."""
     is_inside = ((index >= 0) & (index < table.shape[0])).all()
@@ -69,10 +73,10 @@ def look_up(table, index):
 def in_place():
     with (
         mock.patch.object(wgmma, "multiply", multiply),
+        mock.patch.multiple(atomic_sums, add_directly=add_directly, stage=stage),
+        mock.patch.object(fragments, "any_in_warp", jnp.any),
         mock.patch.object(mods, "look_up", look_up),
         mock.patch.object(tile_scheduler.TileScheduler, "draw", draw),
-        mock.patch.multiple(
-            memory, add_directly=add_directly, clear_from=clear_from, rows_buffer=memory.swizzled
-        ),
+        mock.patch.multiple(memory, clear_from=clear_from, rows_buffer=memory.swizzled),
     ):
         yield

@@ -158,6 +158,16 @@ def test_hopper_with_three_computing_warpgroups(hopper, monkeypatch):
     check("hopper", **operands(1, 450, 450, 1, 1, 64, BF16), **CAUSAL)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"logits_soft_cap": 30.0}], ids=["scores", "logits"])
+def test_hopper_with_lazy_rescaling(hopper, monkeypatch, options):
+    """Long rows choose it. The later steps' keys are larger, so some maxima move and others stay."""
+    monkeypatch.setattr("pallas_kernels.hopper.fwd.LAZY_KEYS", 0)
+    call = operands(1, 70, 370, 1, 1, 64, F16)
+    call["key"] = (np.asarray(call["key"]) * np.linspace(3, 1, 370).reshape(1, -1, 1, 1)).astype(F16)
+    check("hopper", **call, **options)
+
+
 @every_family
 def test_out_alone_is_differentiated_as_in_training(family):
     """With no cotangent of lse, each row of dS sums to 0 and shows any error in delta."""

@@ -1,4 +1,4 @@
-"""The `triton` and `turing` kernels read Q, K, V and dO where they lie, at any head dim and length."""
+"""The kernels read Q, K, V and dO where they lie, at any head dim and length."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import jaxattn
 from pallas_kernels.common.contract import Hardware
 
 Shape = jax.ShapeDtypeStruct
-KERNEL = {"triton": "triton_kernel_call", "turing": "mpmd_map"}
+KERNEL = {"triton": "triton_kernel_call", "turing": "mpmd_map", "hopper": "mpmd_map"}
 QUERIES, KEYS = 1001, 1203
 
 
@@ -19,11 +19,11 @@ def equations(jaxpr):
         inner, name = list(jaxprs_in_params(equation.params)), equation.primitive.name
         if inner and name not in KERNEL.values():
             yield from (x for called in inner for x in equations(called))
-        elif name != "name":
+        elif name not in ("name", "optimization_barrier"):
             yield equation
 
 
-@pytest.mark.parametrize("family", ["triton", "turing"])
+@pytest.mark.parametrize("family", KERNEL)
 @pytest.mark.parametrize(("dim", "value_dim", "with_lengths"), [(72, 40, True), (80, 96, False)])
 def test_only_kernels_write_16_bit_arrays_of_an_inputs_size(
     monkeypatch, family, dim, value_dim, with_lengths
@@ -31,12 +31,15 @@ def test_only_kernels_write_16_bit_arrays_of_an_inputs_size(
     """A padded or zeroed copy would be one. Delta's terms are float32, and XLA fuses them into their sum."""
     if family == "triton":
         pytest.importorskip("triton", reason="Triton is for Linux only")
-    monkeypatch.setattr("jaxattn.hardware.hardware_of", lambda _: Hardware("gpu", "A100", (8, 0), 108))
+    monkeypatch.setattr("jaxattn.hardware.hardware_of", lambda _: Hardware("gpu", "H100", (9, 0), 132))
 
     def step(inputs, d_out, lengths):
         options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths} if with_lengths else {}
         out, pull = jax.vjp(
-            lambda *x: jaxattn.dot_product_attention(*x, **options, implementation=family), *inputs
+            lambda *x: jaxattn.dot_product_attention(
+                *x, **options, implementation=family, backward="recompute"
+            ),
+            *inputs,
         )
         return out, pull(d_out)
 

@@ -62,7 +62,7 @@ FEATURES = {
         ((1, 150, 2, 1, 64), "bfloat16", "recompute", {}),
         ((1, 70, 2, 2, 40), "float16", "atomic", {}),
         ((1, 130, 4, 2, 64), "bfloat16", "atomic", {}),
-        pytest.param((1, 70, 1, 1, 80), "bfloat16", "atomic", {}, marks=gpu),  # split, as it is padded
+        pytest.param((1, 70, 1, 1, 80), "bfloat16", "atomic", {}, marks=gpu),
         *(
             pytest.param(shape, dtype, backward, options, marks=gpu)
             for backward in ("atomic", "recompute", "workspace")
@@ -71,6 +71,7 @@ FEATURES = {
                 ((1, 2047, 8, 2, 64), "float16", {}),
                 ((2, 200, 6, 3, 48), "bfloat16", FEATURES),
                 ((2, 320, 4, 2, 128), "float16", {}),
+                ((2, 333, 4, 2, 72), "bfloat16", {"key_value_seq_lengths": np.int32([333, 70])}),
                 ((1, 192, 2, 2, 256), "bfloat16", {}),
             ]
         ),

@@ -12,9 +12,11 @@ from pallas_kernels.hopper import memory, pipeline
 Shape = jax.ShapeDtypeStruct
 
 
-@pytest.mark.parametrize("dim", [64, 128, 192, 256])
+@pytest.mark.parametrize(
+    ("dim", "value_dim"), [*((x, x) for x in (64, 128, 192, 256)), (64, 256), (256, 64), (192, 128)]
+)
 @pytest.mark.parametrize("backward", ["atomic", "workspace", "recompute"])
-def test_the_greediest_call_fits(monkeypatch, dim, backward):
+def test_the_greediest_call_fits(monkeypatch, dim, value_dim, backward):
     used = []
 
     def launch(body, out_type, shared, *size):
@@ -34,6 +36,10 @@ def test_the_greediest_call_fits(monkeypatch, dim, backward):
     query, key = (Shape((1, 1024, heads, dim), "bfloat16") for heads in (2, 1))
     ids, pairs = Shape((1, 1024), "int32"), (1, 2, 1024, 1024)
     masks = Masks(None, None, None, ids, ids, Shape(pairs, "bool"), Shape((1, 2, 4), "uint32"))
-    jax.eval_shape(both_passes, Inputs(query, key, key, Shape(pairs, "float32")), masks)
+    jax.eval_shape(
+        both_passes,
+        Inputs(query, key, key.update(shape=(1, 1024, 1, value_dim)), Shape(pairs, "float32")),
+        masks,
+    )
     assert len(used) == (4 if backward == "atomic" else 5)
     assert max(used) <= 232448

@@ -155,6 +155,8 @@ def use_few_multiprocessors(monkeypatch, count):
 def test_matches_the_reference(family, number, monkeypatch):
     if number % 2:
         use_few_multiprocessors(monkeypatch, 1 + number // 6 % 3)
+    if number % 4 < 2:
+        monkeypatch.setattr("pallas_kernels.hopper.fwd.LAZY_KEYS", 0)
     call, cotangents = random_call(number, family)
     print(
         jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}" if np.size(x) > 3 else x, call)
