@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -32,8 +33,10 @@ def shape(like: Sequence[int], *, staged: bool) -> tuple[int, ...]:
 def in_rows(sums: jax.Array, like: Sequence[int]) -> jax.Array:
     """As [batch, length, heads, dim]."""
     (batch, length, heads, dim), blocks = like, sums.shape[2]
-    by_rows = sums.reshape(batch, heads, blocks, -1, ROWS, STRIP).transpose(0, 2, 4, 1, 3, 5)
-    return by_rows.reshape(batch, blocks * ROWS, heads, -1)[:, :length, :, :dim]
+    # With the reshape fused into it, XLA's pass takes 1.4 times as long.
+    by_strips = lax.optimization_barrier(sums.reshape(batch, heads, blocks, -1, STRIP))
+    wanted = by_strips.reshape(batch, heads, blocks, -1, ROWS, STRIP)[:, :, :, : dim // STRIP]
+    return wanted.transpose(0, 2, 4, 1, 3, 5).reshape(batch, blocks * ROWS, heads, dim)[:, :length]
 
 
 def staging(warpgroups: int, columns: int) -> Ref | None:

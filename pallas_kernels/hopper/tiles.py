@@ -15,6 +15,7 @@ TABLE: dict[str, dict[str, list[dict[str, Any]]]] = tomllib.loads(TABLE_FILE.rea
 MAX_HEAD_DIM, MAX_DECODE_DIM = 512, 256
 CHUNK = 128  # columns of a wide head that two consumers share
 DELTA_DIM = 128
+LONG_KEYS = 8192  # from which wider steps repay the loss of a second buffer for Q
 STEP_OVERHEAD = 24  # what a step costs beside its products, in columns of scores
 ACCUMULATOR_REGISTERS = 208  # of a thread's 240
 
@@ -124,6 +125,8 @@ def forward_tiles(inputs: Inputs, options: Options, *, is_plain: bool) -> list[F
     wastes_little = options.right is None and queries + -queries % 192 <= 1.1 * (queries + -queries % 128)
     is_tall = is_light and (wastes_little or queries > (4096 if inputs.bias is None else 512))
     entries = _entries("tall_forward", max(dims)) * is_tall + _entries("forward", dims.value)
+    if is_plain and options.right is None and keys >= LONG_KEYS and dims.value > 64:
+        entries = _entries("long_forward", max(dims)) + entries
     if is_plain:
         entries = [entry | {"keys": _fitted(entry["keys"], keys, options)} for entry in entries]
     return [ForwardTiles(**entry) for entry in entries]

@@ -21,6 +21,26 @@ def apply(op: mods.Op, *args: jax.Array) -> jax.Array:
     return mods.bind(op, *args) if own is None else own(*args)
 
 
+def keep(visible: jax.Array, tile: jax.Array, fill: float) -> jax.Array:
+    """`jnp.where`, of which LLVM would make one selection for each `&` and `|` in the condition."""
+    code = f"selp.f32 $0, $1, 0f{np.float32(fill).view(np.uint32):08X}, $2;"
+
+    def emit(_: Any, visible: Any, tile: Any) -> Any:
+        registers = np.empty_like(tile.registers)
+        for place, pair in np.ndenumerate(tile.registers):
+            both = zip(_elements(pair), _elements(visible.registers[place]), strict=True)
+            kept = [jax_internals.inline_ptx(code, x, flag, result_types=x.type) for x, flag in both]
+            registers[place] = vector.from_elements(pair.type, kept)
+        return jax_internals.from_registers(registers, tile.layout)
+
+    result = plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout=TILE)
+    return plgpu.inline_mgpu(arg_types=(TILE, TILE), return_type=result)(emit)(visible, tile)
+
+
+def _elements(pair: Any) -> list[Any]:
+    return [vector.extract(pair, dynamic_position=[], static_position=[i]) for i in range(2)]
+
+
 def look_up(table: Ref, index: jax.Array) -> jax.Array:
     """`table[index]` of 32-bit words in global memory, through L1. Pallas has no gather."""
 
@@ -28,8 +48,7 @@ def look_up(table: Ref, index: jax.Array) -> jax.Array:
         start, word = jax_internals.memref_ptr(memory), memory.type.element_type
         registers = np.empty_like(index.registers)
         for place, pair in np.ndenumerate(index.registers):
-            offsets = (vector.extract(pair, dynamic_position=[], static_position=[i]) for i in range(2))
-            addresses = [jax_internals.getelementptr(start, [x], word) for x in offsets]
+            addresses = [jax_internals.getelementptr(start, [x], word) for x in _elements(pair)]
             words = [
                 jax_internals.inline_ptx("ld.global.nc.b32 $0, [$1];", x, result_types=word)
                 for x in addresses

@@ -138,7 +138,7 @@ class ScoreTile:
         if "segment" in self.rows:
             x = jnp.where(lax.eq(*self._of_both("segment")), x, fill)
         if program.mask is not None:
-            x = jnp.where(self._evaluate([program.mask])[0], x, fill)
+            x = mod_ops.keep(self._evaluate([program.mask])[0], x, fill)
         return x if self.mask is None else fragments.hide_by_bits(x, self.mask, fill)
 
     def masked_logits(self, scores: jax.Array) -> tuple[jax.Array, jax.Array | None]:

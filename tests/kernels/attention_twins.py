@@ -75,7 +75,7 @@ def in_place():
         mock.patch.object(wgmma, "multiply", multiply),
         mock.patch.multiple(atomic_sums, add_directly=add_directly, stage=stage),
         mock.patch.object(fragments, "any_in_warp", jnp.any),
-        mock.patch.object(mods, "look_up", look_up),
+        mock.patch.multiple(mods, look_up=look_up, keep=jnp.where),
         mock.patch.object(tile_scheduler.TileScheduler, "draw", draw),
         mock.patch.multiple(memory, clear_from=clear_from, rows_buffer=memory.swizzled),
     ):

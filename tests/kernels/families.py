@@ -43,7 +43,9 @@ def dim_for(family, dim):
 def within_scope(family, call):
     """`turing` must refuse wide heads and the backwards that it lacks. It gets the nearest call instead."""
     if family == "hopper" and max(call[name].shape[-1] for name in ("key", "value")) > 256:
-        return call | {"bias": None, "backward": "auto"}  # it has one backward there, and no bias
+        return {
+            name: x for name, x in call.items() if name not in ("bias", "backward")
+        }  # see test_wide_heads
     if family != "turing":
         return call
     for names in (("query", "key"), ("value",)):

@@ -1,5 +1,6 @@
 """Mods compile into the kernels, which stay pipelined and need no memory of the length squared."""
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -59,9 +60,27 @@ def test_every_inlined_operation_compiles(family, number):
     assert "Performance Loss" not in ptxas
 
 
+def recipe_report(name, causal):
+    x = Shape((4, 4096, 16, 128), "bfloat16")
+    mods = {
+        "alibi": {"score_mod": lambda s, b, h, q, k: s + jnp.exp2(-h / 2) * (k - q)},
+        "prefix": {"mask_mod": lambda b, h, q, k: (k <= q) | (k < 1000)},
+    }
+    absent_gpu.compile_program(functools.partial(both_passes, is_causal=causal, **mods[name]), x, x, x)
+    return absent_gpu.take_ptxas_report()
+
+
+@pytest.mark.parametrize(("name", "causal"), [("prefix", False), ("alibi", True)])
+def test_hopper_stays_pipelined_where_registers_are_scarcest(name, causal):
+    with absent_gpu.process_for("H100") as run:
+        ptxas = run(recipe_report, name, causal)
+    assert "bwd_dkdv" in ptxas
+    assert "Performance Loss" not in ptxas
+
+
 def conversions_to_float():
     def step(x):
-        return jaxattn.dot_product_attention(x, x, x, score_mod=lambda s, b, h, q, k: s + (k - q) / 9)
+        return jaxattn.dot_product_attention(x, x, x, score_mod=lambda s, b, h, q, k: s + 3 * (k - q))
 
     with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1"):
         absent_gpu.compile_program(step, Shape((1, 256, 1, 64), "float16"))
