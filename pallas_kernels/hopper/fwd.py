@@ -269,7 +269,9 @@ class _Consumer:
         factor, lse = softmax.finish(self.mods.log2_scale, self.mods.options.dropout_rate)
         tiles = operands.out_tiles(outputs, out * along_rows(factor, self.dim))
         at = tile.batch, self.first_row, tile.head
-        memory.store(tiles, self.shared.out, self.warpgroup, at, first_column=self.first_slab * wgmma.SLAB)
+        memory.store(
+            tiles, memory.own(self.shared.out, self.warpgroup), at, first_column=self.first_slab * wgmma.SLAB
+        )
 
         @pl.when(self.warpgroup == 0 if self.kernel.tiles.split else True)
         def _() -> None:

@@ -73,6 +73,7 @@ CASES = {
     "dropout-documents-128": ((1, 150, 150, 2, 1, 128, F16), DROPOUT | {"segment_ids": documents(100, 50)}),
     "dim-8": ((1, 70, 131, 2, 1, 8, BF16), {"scale": -0.3}),
     "dim-80-workspace": ((1, 260, 260, 2, 1, 80, F16), CAUSAL | WORKSPACE),
+    "dim-96-atomic": ((1, 200, 260, 1, 1, 96, BF16), CAUSAL | {"backward": "atomic", "query_offset": 60}),
     "dim-136-atomic": ((1, 130, 100, 2, 1, 136, BF16), CAUSAL | DROPOUT | {"backward": "atomic"}),
     "dim-256-recompute": ((1, 140, 140, 1, 1, 256, BF16), CAUSAL | RECOMPUTE | {"logits_soft_cap": 2.0}),
     "dim-256-workspace": ((1, 200, 140, 1, 1, 256, F16), WORKSPACE | {"local_window_size": (10, 10)}),
