@@ -21,10 +21,14 @@ ROWS = {
     "forward.64": ("gpt2-1k", None),
     "tall_forward.64": ("d64-8k", None),
     "forward.128": ("d128-4k", None),
+    "long_forward.128": ("full-16k", None),
     "forward.256": ("d256-4k", None),
     "keys.64": ("gpt2-1k", "atomic"),
     "keys.128": ("d128-4k", "atomic"),
     "keys.256": ("d256-4k", "recompute"),
+    "plain_keys.64": ("gpt2-1k", "recompute"),
+    "plain_keys.128": ("llama-1k", "recompute"),
+    "plain_keys.192": ("mla-4k", "recompute"),
     "queries.64": ("gpt2-1k", "recompute"),
     "queries.128": ("d128-4k", "recompute"),
     "queries.256": ("d256-4k", "recompute"),
@@ -40,7 +44,6 @@ CHOICES = {
 }
 DEFAULTS: dict[str, Any] = {
     "forward": tiles.ForwardTiles,
-    "tall_forward": tiles.ForwardTiles,
     "keys": tiles.KeyTiles,
     "queries": tiles.QueryTiles,
     "bias": tiles.BiasTiles,
@@ -52,7 +55,7 @@ def neighbours(kernel: str, entry: Entry) -> Iterator[Entry]:
     """The entry itself, then those that differ from it by one notch of one setting."""
     yield entry
     for name, values in CHOICES.items():
-        if (value := entry.get(name, getattr(DEFAULTS[kernel], name, None))) in values:
+        if (value := entry.get(name, getattr(DEFAULTS[kernel.split("_")[-1]], name, None))) in values:
             at = values.index(value)
             yield from (entry | {name: other} for other in values[max(at - 1, 0) : at + 2] if other != value)
 
@@ -64,13 +67,13 @@ def contenders(row: str) -> Iterator[harness.Contender | harness.Result]:
 
     def using(entry: Entry) -> jax_contenders.Attend:
         jax.clear_caches()  # traces hold the tiles that they saw
-        tiles.TABLE[kernel][dim] = [entry]
+        tiles.TABLE[kernel] = {dim: [entry]}
         return attend
 
     entries = neighbours(kernel, tiles.TABLE[kernel][dim][0])
     makers = {f"{row} {json.dumps(entry)}": functools.partial(using, entry) for entry in entries}
-    # A tall tile that does not fit must fail, not pass for the ordinary one.
-    with mock.patch.dict(tiles.TABLE["forward"], {dim: []} if kernel == "tall_forward" else {}):
+    # An entry that does not fit must fail, not pass for one of the ordinary list.
+    with mock.patch.dict(tiles.TABLE, {kernel.split("_")[-1]: {}}):
         yield from jax_contenders.attention(case, makers, passes=(backward is not None,))
 
 

@@ -44,7 +44,7 @@ class AllGather:
     def forward(self, inputs: Inputs, masks: Masks, out_dtype: DTypeLike, with_remainder: bool) -> Outputs:
         inputs, shards = self._gathered(inputs, masks)
         work = functools.partial(self.kernels.attend, inputs)
-        return Outputs(*shards.for_each_piece(work, nothing_seen(inputs)))
+        return shards.for_each_piece(work, nothing_seen(inputs, self.options))
 
     def backward(self, inputs: Inputs, masks: Masks, upstream: Upstream) -> Inputs:
         # Without the barrier XLA would reuse the forward pass's gather, and keep it alive for every layer.

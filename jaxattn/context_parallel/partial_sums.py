@@ -7,11 +7,10 @@ import jax.numpy as jnp
 
 from jaxattn.attention import dispatch
 from jaxattn.attention.mods import with_mod_blocks
-from jaxattn.attention.vjp import Result
 from jaxattn.context_parallel.layouts import Span
 from jaxattn.context_parallel.pieces import Piece, own_operands
 from pallas_kernels.common import softmax
-from pallas_kernels.common.contract import Inputs, Masks, Options, Upstream
+from pallas_kernels.common.contract import Inputs, Masks, Options, Outputs, Upstream, adds_to_logits
 from pallas_kernels.xla.bwd import mod_gradients
 
 
@@ -27,15 +26,15 @@ class Kernels:
     family: str
     request: dispatch.Request
 
-    def attend(self, inputs: Inputs, piece: Piece, so_far: Result | None) -> Result:
+    def attend(self, inputs: Inputs, piece: Piece, so_far: Outputs | None) -> Outputs:
         """`so_far` with this piece merged in. None stands for nothing yet, before a piece of all rows."""
-        out, lse, *_ = dispatch.family(self.family).forward(*self._call(inputs, piece), jnp.float32, False)
-        part = out, lse
+        part = dispatch.family(self.family).forward(*self._call(inputs, piece), jnp.float32, False)
         if so_far is None:
             return part
-        (out, lse), rows = so_far, piece.rows
-        new_out, new_lse = merge((rows.read(out), rows.read(lse, 2)), part)
-        return rows.write(out, new_out), rows.write(lse, new_lse, 2)
+        earlier = jax.tree.map(lambda x: piece.rows.read(x, _length_axis(x)), so_far)
+        return jax.tree.map(
+            lambda x, new: piece.rows.write(x, new, _length_axis(x)), so_far, merge(earlier, part)
+        )
 
     def differentiate(self, inputs: Inputs, upstream: Upstream, piece: Piece, sums: Inputs | None) -> Inputs:
         """`sums` with this piece's gradients added. None stands for zeros, before a piece that is all."""
@@ -65,19 +64,25 @@ class Kernels:
         return inputs, masks, dispatch.with_strategy(self.family, inputs, masks, piece.options, self.request)
 
 
-def merge(first: Result, second: Result) -> Result:
+def merge(first: Outputs, second: Outputs) -> Outputs:
     """Attention over the keys of both."""
     # Shares of the larger lse sum to 1 when normalised; shares of a rounded total would not.
-    largest = jnp.maximum(first[1], second[1])
-    shares = softmax.share(first[1], largest), softmax.share(second[1], largest)
+    largest = jnp.maximum(first.lse, second.lse)
+    shares = [
+        softmax.share(x.lse, largest) * (1 if x.lse_remainder is None else jnp.exp(x.lse_remainder))
+        for x in (first, second)
+    ]
     total = shares[0] + shares[1]
-    weights = [(share / jnp.maximum(total, 1.0)).swapaxes(1, 2)[..., None] for share in shares]
-    return first[0] * weights[0] + second[0] * weights[1], largest + jnp.log(total)
+    weights = [(share / jnp.where(total == 0, 1.0, total)).swapaxes(1, 2)[..., None] for share in shares]
+    lse, remainder = softmax.lse_and_remainder(largest, jnp.log(total))
+    out = first.out * weights[0] + second.out * weights[1]
+    return Outputs(out, lse, None, None if first.lse_remainder is None else remainder)
 
 
-def nothing_seen(inputs: Inputs) -> Result:
+def nothing_seen(inputs: Inputs, options: Options) -> Outputs:
     zeros = jnp.zeros_like(inputs.query[..., 0], jnp.float32)  # sharded as the query is
-    return jnp.broadcast_to(zeros[..., None], inputs.out_shape), zeros.swapaxes(1, 2) - jnp.inf
+    out, per_query = jnp.broadcast_to(zeros[..., None], inputs.out_shape), zeros.swapaxes(1, 2)
+    return Outputs(out, per_query - jnp.inf, None, per_query if adds_to_logits(inputs, options) else None)
 
 
 def zeros_like[T](arrays: T) -> T:
@@ -89,11 +94,14 @@ def no_mod_gradients(masks: Masks, options: Options) -> dict[str, jax.Array]:
     return zeros_like({name: x for name, x in (masks.mods or {}).items() if name in names})
 
 
+def _length_axis(x: jax.Array) -> int:
+    """Of an array shaped like out, or like lse."""
+    return 1 if x.ndim == 4 else 2
+
+
 def _rows_of(upstream: Upstream, rows: Span) -> Upstream:
-    lse, d_lse, slope = jax.tree.map(
-        lambda x: rows.read(x, 2), (upstream.lse, upstream.d_lse, upstream.centre_slope)
-    )
-    return upstream._replace(lse=lse, d_out=rows.read(upstream.d_out), d_lse=d_lse, centre_slope=slope)
+    own = jax.tree.map(lambda x: rows.read(x, _length_axis(x)), upstream._replace(centre=None))
+    return own._replace(centre=upstream.centre)
 
 
 def piece_operands(inputs: Inputs, piece: Piece) -> tuple[Inputs, Masks]:

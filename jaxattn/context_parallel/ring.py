@@ -86,7 +86,7 @@ class Ring:
         return self.shard(x).whole().count_below(lengths)
 
     def forward(self, inputs: Inputs, masks: Masks, out_dtype: DTypeLike, with_remainder: bool) -> Outputs:
-        return Outputs(*self._fold(inputs, masks, self.kernels.attend, nothing_seen(inputs), first=None))
+        return self._fold(inputs, masks, self.kernels.attend, nothing_seen(inputs, self.options), first=None)
 
     def mod_gradients(self, inputs: Inputs, masks: Masks, upstream: Upstream) -> dict[str, jax.Array]:
         work, zeros = (

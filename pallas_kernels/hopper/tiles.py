@@ -133,16 +133,17 @@ def forward_tiles(inputs: Inputs, options: Options, *, is_plain: bool) -> list[F
 
 
 def key_tiles(inputs: Inputs, options: Options, *, is_plain: bool) -> list[KeyTiles]:
-    """Steps of other than 64 queries are for plain calls that keep no dS, and need no split."""
-    dims, candidates = Dims.of(inputs), []
+    """A plain call that keeps no dS takes the widest step for which an unsplit tile has registers."""
+    dims, queries = Dims.of(inputs), inputs.query.shape[1]
+    plain = [
+        KeyTiles(split=False, **entry | {"queries": _fitted(entry["queries"], queries, options)})
+        for entry in _entries("plain_keys", max(dims))
+        if sum(dims) // 2 + entry["queries"] <= ACCUMULATOR_REGISTERS
+    ]
     takes_any_step = is_plain and options.backward == "recompute" and options.left is None
-    for entry in _entries("keys", max(dims)):
-        if "queries" not in entry:
-            candidates.append(KeyTiles(split=dims.splits_keys, **entry))
-        elif takes_any_step and sum(dims) // 2 + entry["queries"] <= ACCUMULATOR_REGISTERS:
-            step = _fitted(entry["queries"], inputs.query.shape[1], options)
-            candidates.append(KeyTiles(split=False, **entry | {"queries": step}))
-    return candidates
+    return plain * takes_any_step + [
+        KeyTiles(split=dims.splits_keys, **x) for x in _entries("keys", max(dims))
+    ]
 
 
 def has_room_for_delta(inputs: Inputs) -> bool:

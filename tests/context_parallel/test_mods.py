@@ -51,6 +51,17 @@ def test_on_global_arrays(strategy, kind, is_causal):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ring", "all_gather"])
+def test_rows_whose_scores_are_all_hugely_negative(strategy):
+    """Their lse has no room for the count of their keys, by which the devices' results are merged."""
+    attend = functools.partial(
+        jaxattn.context_parallel_attention, mesh=mesh_of(context=4), axis_name="context", strategy=strategy
+    )
+    hide = {"score_mod": lambda s, b, h, q, k: jnp.where(q % 3 == 0, -1e9, s)}
+    check("xla", lambda _: hide, None, attend, **operands(1, 40, 40, 2, 1, 16, jnp.float32), is_causal=True)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [on("xla"), on("triton")], indirect=True)
 def test_inside_shard_map(family):  # noqa: F811
     if family != "xla" and jax.default_backend() == "gpu":

@@ -11,13 +11,14 @@ import jaxattn
 from benchmarks import ring as benchmark
 from jaxattn.context_parallel.partial_sums import merge
 from pallas_kernels import xla
+from pallas_kernels.common.contract import Outputs
 from tests.context_parallel.sharded import check, results, through_global_arrays, through_shards
 from tests.kernels import reference
 from tests.kernels.reference import draw, operands
 
 
 def part(value, lse):
-    return jnp.full((1, 1, 1, 1), value, jnp.float32), jnp.full((1, 1, 1), lse, jnp.float32)
+    return Outputs(jnp.full((1, 1, 1, 1), value, jnp.float32), jnp.full((1, 1, 1), lse, jnp.float32))
 
 
 @pytest.mark.parametrize(
@@ -31,7 +32,7 @@ def part(value, lse):
 )
 def test_merging_parts_that_are_far_apart_or_empty(first, second, want):
     for pair in ((first, second), (second, first)):
-        assert [x.item() for x in merge(*(part(*x) for x in pair))] == np.float32(want).tolist()
+        assert [x.item() for x in merge(*(part(*x) for x in pair))[:2]] == np.float32(want).tolist()
 
 
 @pytest.mark.slow

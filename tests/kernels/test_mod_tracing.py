@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxattn
+from jaxattn.attention.mods import lower
 from jaxattn.attention import arguments
 from jaxattn.attention.mods import with_mod_blocks
 from jaxattn.hardware import hardware_with
@@ -152,3 +153,12 @@ def test_vmap_maps_the_closed_over_arrays():
 
     for got, want in zip(jax.jit(jax.vmap(loss))(slopes), jax.lax.map(loss, slopes), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-5 * np.abs(want).max())
+
+
+@pytest.mark.parametrize(("start", "dtype"), [(0, np.float32), (2**24, np.int32)])
+def test_a_difference_is_formed_in_float32_only_where_that_is_exact(start, dtype):
+    def mask_mod(b, h, q, k):
+        return abs((q // 2 + start) - (k // 3 + start)) <= 1
+
+    assert {x.dtype for x in lower(None, mask_mod, (1, 1, 20, 20), None)[1].values()} == {np.dtype(dtype)}
+    mod_reference.check("xla", lambda _: {"mask_mod": mask_mod}, **operands(1, 20, 20, 1, 1, 8, jnp.float32))

@@ -42,6 +42,14 @@ def test_no_integer_negation_is_left_for_ptxas_to_drop(negate):
     np.testing.assert_array_equal(on_arrays(program, [program.mask], tile)[0], expected)
 
 
+@pytest.mark.parametrize("family", [on(x, interpreted=False) for x in FAMILIES], indirect=True)
+def test_integer_negations_survive_two_maxima(family):
+    def mask_mod(b, h, q, k):
+        return jnp.maximum(abs(q // 16 - k // 16), abs(q % 16 - k % 16)) <= 2
+
+    check(family, lambda _: {"mask_mod": mask_mod}, **operands(1, 128, 128, 1, 1, 32, dtype_for(family)))
+
+
 # Between them they hold every operation that a kernel inlines. `x` has the closed-over arrays.
 SCORE_MODS = [
     lambda x, s, b, h, q, k: s * x["heads"][h] + x["keys"][b, h, k] * x["queries"][q],
