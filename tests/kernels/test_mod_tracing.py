@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import jaxattn
-from jaxattn.attention.mods import lower
 from jaxattn.attention import arguments
-from jaxattn.attention.mods import with_mod_blocks
+from jaxattn.attention.mods import lower, with_mod_blocks
 from jaxattn.hardware import hardware_with
 from tests.kernels import mod_reference
 from tests.kernels.mod_recipes import RECIPES, bucket
