@@ -50,17 +50,19 @@ _REWRITES_OF_BOOLEANS: dict[str, Callable[..., Any]] = {
     "select_n": lambda which, no, yes: (which & yes) | (~which & no),
     "convert_element_type": lambda x, new_dtype, **_: lax.select(x, new_dtype.type(1), new_dtype.type(0)),
 }
+AS_FLOAT = "_float"  # ends the name of an integer operand's copy
 _SUMS, _COMPARISONS = ("add", "sub", "abs"), ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 class Builder:
     """Equal operations become one.
 
-    Sums of small integers that are only compared or converted are formed in float32, where they are exact.
+    `in_float`, sums of small integers are compared or converted as float32, in which they are exact.
     A GPU does that with fewer instructions: it has `abs` for free, and nothing is left to convert.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, in_float: bool) -> None:
+        self.in_float = in_float
         self.ops: list[Op] = []
         self.operands: dict[str, Any] = {}
         self._sums: dict[int, tuple[Any, list[int]]] = {}  # an integer's primitive and arguments
@@ -114,7 +116,7 @@ class Builder:
         if is_last and any(x in self._sums for x in args) and max(map(self._magnitude, args)) <= 2**24:
             return self._apply_to(eqn.primitive, parameters, list(map(self._as_float, args)))
         results = self._rewritten(eqn, args)
-        if name in _SUMS and dtype == jnp.int32:
+        if self.in_float and name in _SUMS and dtype == jnp.int32:
             self._sums[results[0]] = eqn.primitive, args
         return results
 
@@ -136,17 +138,15 @@ class Builder:
             return self._apply_to(primitive, {}, list(map(self._as_float, args)))[0]
         if op.name == "constant":
             return self.constant(np.float32(op.value))
-        self.operands[f"{op.value}_float"] = self.operands[op.value].astype(np.float32)
-        return self.add(Op(op.name, (), "float32", f"{op.value}_float"))
+        self.operands[op.value + AS_FLOAT] = self.operands[op.value].astype(np.float32)
+        return self.add(Op(op.name, (), "float32", op.value + AS_FLOAT))
 
     def _rewritten(self, eqn: Any, args: list[int]) -> list[int]:
         name, parameters, dtype = eqn.primitive.name, eqn.params, eqn.outvars[0].aval.dtype
         source = self.ops[args[-1]].dtype
         if dtype == jnp.int32 and (x := self._negated(name, args)) is not None:
-            zero, self.operands[ZERO] = (
-                self.add(Op("query", (), "int32", ZERO)),
-                np.zeros((1, 1, 1), np.int32),
-            )
+            self.operands[ZERO] = np.zeros((1, 1, 1), np.int32)
+            zero = self.add(Op("query", (), "int32", ZERO))
             return self.call(lambda x, zero: lax.max(x, zero - x) if name == "abs" else zero - x, [x, zero])
         if rewrite := (_REWRITES_OF_BOOLEANS if source == "bool" else _REWRITES).get(name):
             return self.call(functools.partial(rewrite, **parameters), args)

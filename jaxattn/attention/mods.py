@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh
 
-from jaxattn.attention.mod_lowering import Builder
+from jaxattn.attention.mod_lowering import AS_FLOAT, Builder
 from jaxattn.attention.mod_tracing import Node, argument, compute, trace
 from jaxattn.errors import InputError
 from pallas_kernels.common import block_map
 from pallas_kernels.common.contract import Masks, Options
 from pallas_kernels.common.mods import Op, Program
+
+AXES = ("batch", "head", "query", "key")
 
 type ScoreMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], Any]
 type MaskMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], Any]
@@ -27,8 +29,8 @@ def lower(
     """`scores` is (batch, heads, queries, keys)."""
     if score_mod is None and mask_mod is None:
         return Program(), None
-    lowering = _Lowering(scores)
-    score, batch, head, row, key = lowering.arguments.values()
+    arguments = {name: argument(name) for name in ("score", *AXES)}
+    score, batch, head, row, key = arguments.values()
     query = (
         row
         if offset is None
@@ -36,10 +38,10 @@ def lower(
     )
     new_score = _trace_user("score_mod", score_mod, jnp.floating, score, batch, head, query, key)
     visible = _trace_user("mask_mod", mask_mod, jnp.bool, batch, head, query, key)
-    program = lowering.program(new_score, visible)
-    needed = program.needs(program.score, program.slope, program.mask, *(x for _, x in program.partials))
-    used = {op.value for op in needed if op.name in ("query", "key", "table")}
-    return program, {name: x for name, x in lowering.operands.items() if name in used}
+    program, operands = _Lowering(scores, arguments, in_float=True).lower(new_score, visible)
+    if any(name + AS_FLOAT in operands for name in operands):  # a kernel would have to load both
+        return _Lowering(scores, arguments, in_float=False).lower(new_score, visible)
+    return program, operands
 
 
 def with_mod_blocks(masks: Masks, options: Options, queries: int, keys: int) -> Masks:
@@ -97,14 +99,20 @@ def _trace_user(name: str, function: Any, kind: Any, *args: Node) -> Node | None
 
 
 class _Lowering:
-    def __init__(self, scores: tuple[int, int, int, int]) -> None:
-        self.sizes = dict(zip(("batch", "head", "query", "key"), scores, strict=True))
-        self.arguments = {name: argument(name) for name in ("score", *self.sizes)}
-        self.builder = Builder()
+    def __init__(self, scores: Sequence[int], arguments: dict[str, Node], *, in_float: bool) -> None:
+        self.sizes, self.arguments = dict(zip(AXES, scores, strict=True)), arguments
+        self.builder = Builder(in_float=in_float)
         self.operands = self.builder.operands
         self.leaves = {self.arguments["score"]: self.builder.add(Op("score", (), "float32"))}
 
-    def program(self, score: Node | None, mask: Node | None) -> Program:
+    def lower(self, score: Node | None, mask: Node | None) -> tuple[Program, dict[str, jax.Array]]:
+        """The program, and the operands that it uses."""
+        program = self._program(score, mask)
+        needed = program.needs(program.score, program.slope, program.mask, *(x for _, x in program.partials))
+        used = {op.value for op in needed if op.name in ("query", "key", "table")}
+        return program, {name: x for name, x in self.operands.items() if name in used}
+
+    def _program(self, score: Node | None, mask: Node | None) -> Program:
         mask_op = None if mask is None else self._op(mask)
         if score is None:
             return Program(tuple(self.builder.ops), mask=mask_op)

@@ -148,6 +148,7 @@ def own_operands(operands: dict[str, jax.Array], rows: Span, columns: Span) -> d
         own |= {
             name: jnp.take(x, span.positions(), 2, mode="clip")
             for name, x in mods.named(operands, kind).items()
+            if x.shape[2] > 1
         }
     return own
 

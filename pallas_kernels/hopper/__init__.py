@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.common import mods
 from pallas_kernels.common.contract import Hardware, Inputs, Masks, Options, Strategy, workspace_strategy
 from pallas_kernels.hopper.tiles import MAX_DECODE_DIM, MAX_HEAD_DIM, Dims, has_room_for_delta, keys_a_query
 
@@ -31,6 +32,8 @@ def refusal(inputs: Inputs, masks: Masks, options: Options) -> str | None:
         return reason
     if inputs.bias is not None and Dims.of(inputs).is_wide:
         return "it takes a bias only up to head dim 256"
+    if inputs.bias is not None and min(Dims.of(inputs)) > 192 and len(mods.named(masks.mods, "key")) > 2:
+        return "beside a bias above head dim 192, it holds 2 values of a key for score_mod and mask_mod"
     if (largest := max(x.size for x in inputs if x is not None)) >= 2**31:
         return f"it takes fewer than 2**31 elements an array, not {largest}"
     return None

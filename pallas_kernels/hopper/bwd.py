@@ -25,8 +25,6 @@ def backward(
     inputs: Inputs, masks: Masks, options: Options, upstream: Upstream, out_dtype: DTypeLike
 ) -> Inputs:
     call, results = run_kernels(BackwardCall.of(inputs, masks, options, upstream), out_dtype)
-    if options.backward == "atomic":
-        results["query"] *= options.scale
 
     def finished(name: str) -> jax.Array:
         _, length, _, dim = getattr(inputs, name).shape
@@ -38,7 +36,7 @@ def backward(
 
 
 def run_kernels(call: BackwardCall, out_dtype: DTypeLike) -> tuple[BackwardCall, dict[str, jax.Array]]:
-    """The call with its delta complete, and what the kernels gave. An atomic dQ still lacks the scale."""
+    """The call with its delta complete, and what the kernels gave."""
     if call.dims.is_wide:
         return call, {name: bwd_wide(call, name, out_dtype) for name in ("query", "key", "value")}
     results = {}
@@ -47,6 +45,8 @@ def run_kernels(call: BackwardCall, out_dtype: DTypeLike) -> tuple[BackwardCall,
         if call.out:
             call = call._replace(out=[], delta=results.pop("delta")[:, :, : call.delta.shape[2]])
     of_keys, keys_of_a_tile = bwd_dkdv(call, out_dtype, {} if call.packing is None else results)
+    if call.options.backward == "atomic":
+        of_keys["query"] *= call.options.scale
     if call.options.backward == "workspace":
         results["query"] = bwd_dq_workspace(call, of_keys["d_scores"], keys_of_a_tile, out_dtype)
     return call, results | of_keys

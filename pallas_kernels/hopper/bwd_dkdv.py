@@ -139,7 +139,7 @@ def _shared_memory(call: BackwardCall, stored_dtype: DTypeLike | None, tiles: Ke
     dq_warpgroups, (keys, queries) = _dq_warpgroups(call), _tile(tiles)
     key, value = call.buffers(tiles.key_stages, keys)
     of_mods = call.mods((keys, queries), transposed=True).buffers(tiles.stages)
-    weights = plgpu.SMEM((tiles.weight_stages, queries // STRIP * ROWS, STRIP), jnp.float32)
+    weights = plgpu.SMEM((1, queries // STRIP * ROWS, STRIP), jnp.float32)
     shared = Shared(
         key=Ring.of(key, readers=CONSUMERS + dq_warpgroups),
         value=Ring.of(value, readers=CONSUMERS),

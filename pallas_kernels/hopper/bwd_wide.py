@@ -110,7 +110,8 @@ class _Kernel:
 
     def produce(self, tile: Tile, done: Index) -> Index:
         arrays, shared, count = self.refs.arrays, self.shared, tile.block_count * self.group
-        own, other = (arrays.of_queries, arrays.of_keys)[:: 1 if self.name == "query" else -1]
+        own = arrays.of_queries if self.name == "query" else arrays.of_keys
+        other = arrays.of_keys if self.name == "query" else arrays.of_queries
         sources = own((tile.batch, tile.first_row, tile.head * self.group), ROWS, tile.band.rows)
         shared.own.load(tile.number, *sources[: len(shared.own.buffers)])
 
@@ -129,11 +130,8 @@ class _Kernel:
         return done + count
 
     def consume(self, tile: Tile, done: Index) -> Index:
-        warpgroup, options, count = (
-            lax.axis_index("warpgroup"),
-            self.refs.mods.options,
-            tile.block_count * self.group,
-        )
+        warpgroup, options = lax.axis_index("warpgroup"), self.refs.mods.options
+        count = tile.block_count * self.group
         own, dim = self.shared.own.wait(tile.number), self.dims[self.name == "value"]
 
         def mainloop(*sums: Ref) -> tuple[list[jax.Array], jax.Array]:
@@ -195,7 +193,7 @@ class _Kernel:
             buffers, 0, per_row, tile.band, (tile.batch, head), tile.first_row, tile.visitor(0)(visit)
         )
         weights, sloped = masked_weights(block, s)
-        [kept] = block.drop(*dp or [weights])
+        [kept] = block.drop(dp[0] if dp else weights)
         factor = block.d_logits(sloped, kept) if dp else kept
         rounded = factor.astype(self.refs.arrays.key.dtype)
         if "centre_slope" in per_row:

@@ -22,7 +22,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.common.jax_internals import inline_ptx
 from pallas_kernels.common.masking import Index, divide
-from pallas_kernels.hopper.wgmma import SLAB, SLAB_BYTES, Matrix, column_sums, rows_of
+from pallas_kernels.hopper.wgmma import DEPTH, SLAB, SLAB_BYTES, Matrix, column_sums, rows_of
 from pallas_kernels.mosaic.fragments import ROWS, TILE, zeros
 from pallas_kernels.mosaic.operands import static
 from pallas_kernels.mosaic.refs import Ref, store_directly, swizzled
@@ -176,6 +176,7 @@ def store(
     rows = pl.ds(first_row, ROWS)
     if buffer is None:
         for tile, array in tiles:
+            assert array.shape == stored_shape(array.shape, slabs=0), "nothing would clip the stores"
             target = array.at[batch, rows, head, pl.ds(first_column, tile.shape[1])]
             pl.when(first_row < array.shape[1])(
                 functools.partial(store_directly, target, tile.astype(array.dtype))
@@ -212,7 +213,7 @@ def store_column_sums(buffer: Any, sums: Ref, at: tuple[Index, Index, Index]) ->
 def stored_shape(shape: Sequence[int], slabs: int) -> tuple[int, ...]:
     """The shape that `store` needs of its array."""
     batch, length, heads, dim = shape
-    return tuple(shape) if slabs else (batch, length + -length % ROWS, heads, dim + -dim % ROWS)
+    return tuple(shape) if slabs else (batch, length + -length % ROWS, heads, dim + -dim % DEPTH)
 
 
 def store_strips(buffer: Ref, parts: Sequence[jax.Array]) -> None:

@@ -9,6 +9,7 @@ from pallas_kernels.common.varying import vary_like
 from pallas_kernels.hopper import fwd
 from pallas_kernels.hopper.bwd import run_kernels
 from pallas_kernels.hopper.bwd_operands import BackwardCall
+from pallas_kernels.hopper.memory import stored_shape
 from pallas_kernels.hopper.packing import Packing
 from pallas_kernels.hopper.tiles import Dims
 from pallas_kernels.mosaic.fragments import ROWS
@@ -16,8 +17,11 @@ from pallas_kernels.mosaic.fragments import ROWS
 
 def refusal(packed: jax.Array) -> str | None:
     """Of a call that the family takes: why its operands would have to be copied after all."""
-    if Dims(*[packed.shape[3]] * 2).is_wide:
+    dim = packed.shape[3]
+    if Dims(dim, dim).is_wide:
         return "the gradients of wide heads come from a kernel each"
+    if Dims(dim, dim).splits_keys and stored_shape(packed.shape, slabs=0) != packed.shape:
+        return f"at head dim {dim} gradients may leave straight from registers, which needs whole tiles"
     if packed.size >= 2**31:
         return f"it takes fewer than 2**31 elements an array, not {packed.size}"
     return None
@@ -45,8 +49,6 @@ def backward(
     inputs = Inputs(**packing.parts(packed))
     call = BackwardCall.of(inputs, masks, options, upstream, packing)
     _, results = run_kernels(call, packed.dtype)
-    if options.backward == "atomic":
-        results["query"] *= options.scale
     gradient, sums = results.get("packed"), results.get("sums")
     if sums is not None:
         sums = sums.sum((0, 1))[:, :dim]

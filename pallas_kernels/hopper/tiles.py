@@ -67,7 +67,6 @@ class KeyTiles:
     split: bool  # both consumers take the same 64 keys, one for dK and one for dV
     queries: int = 64  # a step
     stages: int  # of queries
-    weight_stages: int = 1  # between the consumers of a split tile
     key_stages: int = 1
     slabs: int = 2  # with none, results go straight from registers
     l2_mib: int = 12  # for Q, dO and dQ of the heads that run together

@@ -80,10 +80,8 @@ def multiply(accumulator: Ref, left: Matrix | jax.Array, right: Matrix) -> None:
     def operand(x: Matrix, sums_columns: bool) -> tuple[jax.Array, Layout]:
         """A descriptor's lower word: the address, and the distance between slabs."""
         between_slabs = x.height * SLAB_BYTES // UNIT
-        return lax.shift_right_logical(x.address(), np.int32(4)) + (between_slabs << 16), (
-            x.height,
-            sums_columns,
-        )
+        word = lax.shift_right_logical(x.address(), np.int32(4)) + (between_slabs << 16)
+        return word, (x.height, sums_columns)
 
     a, a_layout = operand(left, not left.transposed) if isinstance(left, Matrix) else (left, None)
     b, b_layout = operand(right, right.transposed)

@@ -161,3 +161,16 @@ def test_a_difference_is_formed_in_float32_only_where_that_is_exact(start, dtype
 
     assert {x.dtype for x in lower(None, mask_mod, (1, 1, 20, 20), None)[1].values()} == {np.dtype(dtype)}
     mod_reference.check("xla", lambda _: {"mask_mod": mask_mod}, **operands(1, 20, 20, 1, 1, 8, jnp.float32))
+
+
+def test_no_operand_is_held_both_as_an_integer_and_as_a_float():
+    table = jnp.ones((7, 7))
+
+    def score_mod(s, b, h, q, k):
+        return s + table[q // 4 - k // 4 + 3, q % 4 - k % 4 + 3]
+
+    assert sorted(name[:3] for name in lower(score_mod, None, (1, 1, 16, 16), None)[1]) == [
+        *["key"] * 2,
+        *["que"] * 2,
+        "tab",
+    ]

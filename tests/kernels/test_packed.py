@@ -62,6 +62,8 @@ FEATURES = {
         ((1, 150, 2, 1, 64), "bfloat16", "recompute", {}),
         ((1, 70, 2, 2, 40), "float16", "atomic", {}),
         ((1, 130, 4, 2, 64), "bfloat16", "atomic", {}),
+        ((2, 70, 1, 1, 256), "bfloat16", "recompute", {}),
+        ((1, 64, 2, 1, 200), "bfloat16", "recompute", {}),
         pytest.param((1, 70, 1, 1, 80), "bfloat16", "atomic", {}, marks=gpu),
         *(
             pytest.param(shape, dtype, backward, options, marks=gpu)

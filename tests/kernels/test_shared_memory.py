@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import jaxattn
 from pallas_kernels import hopper
 from pallas_kernels.common import centring
 from pallas_kernels.common.contract import Hardware, Inputs, Masks, Options, Upstream
@@ -43,3 +44,12 @@ def test_the_greediest_call_fits(monkeypatch, dim, value_dim, backward):
     )
     assert len(used) == (4 if backward == "atomic" else 5)
     assert max(used) <= 232448
+
+
+def test_a_call_that_would_not_fit_is_refused():
+    def score_mod(s, b, h, q, k):
+        return s + sum(jnp.sin(k * 1.0 * n) * q for n in range(1, 4))
+
+    x = Shape((1, 128, 1, 256), "bfloat16")
+    plan = jaxattn.explain(x, x, x, Shape((128, 128), "float32"), score_mod=score_mod, capability=(9, 0))
+    assert "holds 2 values of a key" in plan.rejected["hopper"]
