@@ -39,33 +39,34 @@ def in_rows(sums: jax.Array, like: Sequence[int]) -> jax.Array:
     return wanted.transpose(0, 2, 4, 1, 3, 5).reshape(batch, blocks * ROWS, heads, dim)[:, :length]
 
 
-def staging(columns: int) -> Ref | None:
-    """A buffer for `add`."""
-    return plgpu.SMEM((columns // STRIP * LINES, LINE), jnp.float32) if columns else None
-
-
-def share(buffer: Ref | None, half: Index) -> Ref | None:
-    return None if buffer is None else buffer.at[pl.ds(half * (buffer.shape[0] // 2), buffer.shape[0] // 2)]
+def staging(warpgroups: int, columns: int) -> Ref | None:
+    """Buffers for `add`."""
+    return plgpu.SMEM((warpgroups, columns // STRIP * LINES, LINE), jnp.float32) if columns else None
 
 
 def add(
-    tile: jax.Array, sums: Ref, buffer: Ref | None, at: tuple[Index, Index, Index], first_column: int = 0
+    tile: jax.Array,
+    sums: Ref,
+    buffers: Ref | None,
+    warpgroup: Index,
+    at: tuple[Index, Index, Index],
+    first_column: Index = 0,
 ) -> None:
     """Adds a [64, n] tile at (batch, row, head). Without `staging`, it goes straight from registers."""
-    (batch, first_row, head), first_strip = at, first_column // STRIP
+    (batch, first_row, head), first_strip = at, divide(first_column, STRIP)
     block = sums.at[batch, head, divide(first_row, ROWS)]
-    if buffer is None:
+    if buffers is None:
         for i, strip in enumerate(strips(tile)):
             add_directly(block.at[rows_of(first_strip + i)], strip)
         return
-    room = buffer.shape[0] // LINES
+    room = buffers.shape[1] // LINES
     for i, chunk in enumerate(itertools.batched(strips(tile), room)):
-        used = buffer.at[: len(chunk) * LINES]
+        buffer = buffers.at[warpgroup, : len(chunk) * LINES]
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        stage(used, chunk)
+        stage(buffer, chunk)
         plgpu.commit_smem()
         lines = pl.ds((first_strip + i * room) * LINES, len(chunk) * LINES)
-        plgpu.copy_smem_to_gmem(used, block.at[lines], reduction_op="add")
+        plgpu.copy_smem_to_gmem(buffer, block.at[lines], reduction_op="add")
 
 
 # Functions of their own, so that tests can stand in for what the interpreter lacks.

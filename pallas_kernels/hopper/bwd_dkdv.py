@@ -39,10 +39,9 @@ from pallas_kernels.hopper.bwd_dkdv_consumer import (
 from pallas_kernels.hopper.bwd_operands import BackwardCall
 from pallas_kernels.hopper.memory import Matrices
 from pallas_kernels.hopper.packing import with_parts
-from pallas_kernels.hopper.pipeline import PingPong, Ring
+from pallas_kernels.hopper.pipeline import Ring
 from pallas_kernels.hopper.tile_scheduler import Tile
 from pallas_kernels.hopper.tiles import KeyTiles, key_tiles
-from pallas_kernels.hopper.wgmma import SLAB
 from pallas_kernels.mosaic.fragments import ROWS, STRIP
 from pallas_kernels.mosaic.refs import swizzled
 
@@ -147,22 +146,19 @@ def _shared_memory(call: BackwardCall, stored_dtype: DTypeLike | None, tiles: Ke
         tickets=tile_scheduler.tickets(call.masks, CONSUMERS + dq_warpgroups + 1),
         weights=Ring.of(weights, writers=1, readers=1) if tiles.split else None,
         workspace=swizzled((keys // ROWS, ROWS, queries), dtype) if strategy == "workspace" else None,
-        d_key_value=atomic_sums.staging(CONSUMERS * tiles.slabs * STAGED_COLUMNS)
+        d_key_value=atomic_sums.staging(CONSUMERS, tiles.slabs * STAGED_COLUMNS)
         if stored_dtype is None
         else memory.staging(CONSUMERS, tiles.slabs, max(call.dims), stored_dtype),
     )
     if strategy != "atomic":
         return shared
-    staged = tiles.slabs * STAGED_COLUMNS * (1 if dq_warpgroups else CONSUMERS)
+    owners = dq_warpgroups or CONSUMERS
+    columns = call.dims.key // owners
     return shared._replace(
-        d_scores=Ring.of(Matrices.of((2, keys, queries), dtype), writers=keys // ROWS, readers=1),
-        centred=Matrices.of(
-            (1, keys, max(call.dims.key, SLAB if dq_warpgroups else CONSUMERS * SLAB)), dtype
-        ),
-        d_query=atomic_sums.staging(staged),
+        d_scores=Ring.of(Matrices.of((2, keys, queries), dtype), writers=keys // ROWS, readers=owners),
+        centred=Matrices.of((owners, keys, columns), dtype),
+        d_query=atomic_sums.staging(owners, min(tiles.slabs * STAGED_COLUMNS, columns)),
         d_key_value=shared.d_key_value if dq_warpgroups else None,
-        turns=None if dq_warpgroups else PingPong.of(CONSUMERS),
-        drained=None if dq_warpgroups else plgpu.Barrier(num_arrivals=CONSUMERS),
     )
 
 
@@ -214,7 +210,7 @@ def _produce(kernel: Kernel, tile: Tile, done: Index) -> Index:
 
 def _dq_warpgroup(kernel: Kernel, tile: Tile, done: Index) -> Index:
     steps = Steps(kernel, tile, done)
-    kernel.centre_keys(tile, [0])
+    kernel.centre_keys(tile, 0)
     kernel.shared.key.free(tile.number)
-    pl.loop(np.int32(0), steps.count)(lambda index: kernel.add_to_d_query(tile, steps.at(index)))
+    pl.loop(np.int32(0), steps.count)(lambda index: kernel.add_to_d_query(tile, steps.at(index), 0))
     return done + steps.count

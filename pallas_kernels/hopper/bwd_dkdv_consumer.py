@@ -2,14 +2,14 @@
 
 Up to dim 128 each of the two owns 64 keys, and both gradients of those. Beyond it one gradient fills a
 warpgroup's registers, so the tile is split: one consumer forms S, P and dV, and hands P to the other, which
-forms dP, dS and dK. Without a dQ warpgroup they take turns at a step's dQ: a product of two matrices in
-shared memory reaches its full speed only at 128 columns.
+forms dP, dS and dK. Without a dQ warpgroup, each also forms half of dQ's columns, a step late.
 The consumers need not keep in step, so one's exponentials overlap the other's products.
 """
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,14 +28,13 @@ from pallas_kernels.hopper.pipeline import Ring
 from pallas_kernels.hopper.scores import StagedMods, masked_weights
 from pallas_kernels.hopper.tile_scheduler import Tile, TileScheduler
 from pallas_kernels.hopper.tiles import Dims, KeyTiles
-from pallas_kernels.hopper.wgmma import SLAB, fresh_copy, opaque, rows_of
+from pallas_kernels.hopper.wgmma import SLAB, fresh_copy, opaque
 from pallas_kernels.mosaic import fragments, operands
 from pallas_kernels.mosaic.fragments import ROWS, TILE
 from pallas_kernels.mosaic.refs import Ref
 from pallas_kernels.mosaic.scores import ScoreTile
 
 CONSUMERS = 2
-DQ_COLUMNS = 128  # of one product
 NARROW_WINDOW = 4096  # queries that see a key, times heads of a group: up to here they stay in L2
 
 
@@ -57,10 +56,14 @@ class Shared(NamedTuple):
     workspace: Ref | None  # dS on its way to global memory
     d_key_value: Ref | None
     d_scores: Ring | None = None  # on their way to dQ
-    centred: Any = None  # K less its centre
+    centred: Any = None  # K less its centre: for each warpgroup that forms dQ, the columns that it owns
     d_query: Ref | None = None
-    turns: Any = None  # a `PingPong` of the consumers, for that buffer
-    drained: Any = None  # a barrier: the consumers are done with a tile's dQ
+
+    def staging(self, *, summed: bool) -> Ref | None:
+        """For dK and dV. Consumers that form dQ have no room for more buffers, and use those of dQ again."""
+        if self.d_key_value is not None or self.centred is None:
+            return self.d_key_value
+        return self.d_query if summed else self.centred.buffer
 
 
 class Step(NamedTuple):
@@ -78,47 +81,47 @@ class Kernel:
     group: int  # query heads of a tile
     dq_warpgroups: int
 
-    def centre_keys(self, tile: Tile, slabs: Sequence[Index]) -> None:
-        """Prepares these slabs of K, where it has them, for `add_to_d_query`."""
-        of_head, count = (
-            self.refs.centre.at[tile.batch, tile.head * self.group],
-            self.shared.key.buffers[0].slabs,
-        )
-        # While K arrives.
-        centres = [fragments.load_centre(of_head.at[rows_of(masking.minimum(x, count - 1))]) for x in slabs]
+    def centre_keys(self, tile: Tile, owner: Index) -> None:
+        """Prepares this warpgroup's columns of K for `add_to_d_query`."""
+        owners, keys, columns = self.shared.centred.shape
+        of_head = self.refs.centre.at[tile.batch, tile.head * self.group]
+        centre = fragments.load_centre(of_head.at[pl.ds(owner * columns, columns)])  # while K arrives
         [key] = self.shared.key.wait(tile.number)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # dK and dV may have left through these buffers
 
-        def subtract(slab: Index, centre: jax.Array) -> None:
-            for row in range(0, key.shape[0], ROWS):
-                keys = key.rows(row).columns(slab).load()
-                target = self.shared.centred.at(opaque(0, tile.number)).rows(row).slab(slab)
-                target[...] = (keys.astype(jnp.float32) - centre).astype(keys.dtype)
+        def subtract(first_column: int) -> None:
+            for row, column in itertools.product(range(0, keys, ROWS), range(0, columns, SLAB)):
+                piece = key.rows(row).load(first_column + column, min(columns - column, SLAB))
+                moved = piece.astype(jnp.float32) - centre[:, column : column + SLAB]
+                target = self.shared.centred.at(opaque(owner, tile.number)).rows(row).slab(column // SLAB)
+                target[...] = memory.as_slab(moved, piece.dtype)
 
-        for slab, centre in zip(slabs, centres, strict=True):
-            pl.when(slab < count)(functools.partial(subtract, slab, centre))
+        for index in range(owners):
+            pl.when(owner == index)(functools.partial(subtract, index * columns))
         plgpu.commit_smem()
 
-    def add_to_d_query(self, tile: Tile, step: Step) -> None:
-        """Adds a step's dS' K."""
-        shared, ring, columns = self.shared, self.shared.d_scores, self.shared.key.buffers[0].shape[2]
+    def add_to_d_query(
+        self, tile: Tile, step: Step, owner: Index, meanwhile: Callable[[], None] | None = None
+    ) -> None:
+        """Adds this warpgroup's columns of dS' K. `meanwhile` starts two more products, which run on."""
+        shared, ring, columns = self.shared, self.shared.d_scores, self.shared.centred.shape[2]
         assert ring is not None
 
-        def multiply(first: int, dq_acc: Ref) -> jax.Array:
-            centred = shared.centred.at(opaque(0, step.turn))
-            wgmma.multiply(dq_acc, d_scores.T, centred.columns(first // SLAB, dq_acc.shape[1]))
-            return dq_acc[...]
+        def multiply(slab: int, dq_acc: Ref) -> jax.Array:
+            centred = shared.centred.at(opaque(owner, step.turn))
+            wgmma.multiply(dq_acc, d_scores.T, centred.columns(slab, dq_acc.shape[1]))
+            if meanwhile is not None:
+                meanwhile()
+            return plgpu.wgmma_accumulator_load(dq_acc, wait_n=0 if meanwhile is None else 2)
 
         at = tile.batch, tile.block(step.visit) * tile.columns, step.head
         [d_scores] = ring.wait(step.turn)
-        for first in range(0, columns, DQ_COLUMNS):
-            accumulator = plgpu.ACC((ROWS, min(columns - first, DQ_COLUMNS)), jnp.float32)
-            dq = pl.run_scoped(functools.partial(multiply, first), accumulator)
-            if first + DQ_COLUMNS >= columns:
+        for first in range(0, columns, SLAB):
+            accumulator = plgpu.ACC((ROWS, min(columns - first, SLAB)), jnp.float32)
+            dq = pl.run_scoped(functools.partial(multiply, first // SLAB), accumulator)
+            if first + SLAB >= columns:
                 ring.free(step.turn)
-            if first == 0 and shared.turns is not None:
-                shared.turns.wait(step.turn & 1)
-            atomic_sums.add(dq, self.refs.sums["query"], shared.d_query, at, first)
+            atomic_sums.add(dq, self.refs.sums["query"], shared.d_query, owner, at, owner * columns + first)
 
 
 class Steps:
@@ -160,12 +163,10 @@ class Consumer:
         self.first_key = self.tile.first_row + self.part * ROWS
         self.visit = self.tile.visitor(self.part)
         self.labels = self.mods.per_row.load_rows(self.tile.batch, 0, self.first_key)
-        self.forms_d_query = self.shared.drained is not None
-        if self.forms_d_query:
-            slabs = range(0, self.shared.key.buffers[0].slabs, CONSUMERS)
-            kernel.centre_keys(self.tile, [self.warpgroup + first for first in slabs])
-        else:
+        if self.shared.centred is None or kernel.dq_warpgroups:
             self.shared.key.wait(self.tile.number)
+        else:
+            kernel.centre_keys(self.tile, self.warpgroup)
         key_value = self.shared.key.at(self.tile.number) + self.shared.value.wait(self.tile.number)
         # At dim 64 the products wait for shared memory, and without labels there are registers to spare.
         self.in_registers = []
@@ -176,62 +177,37 @@ class Consumer:
         options = self.mods.options
         accumulators = {x: plgpu.ACC((ROWS, getattr(self.dims, x)), jnp.float32) for x in self.gradients}
         sums = pl.run_scoped(self.mainloop, **accumulators)
-        at = self.tile.batch, self.first_key, self.steps.kv_head
-        outputs, summed = self.kernel.outputs, self.kernel.refs.sums
-        buffer = self.staging(summed="key" in summed)
+        self.shared.key.free(self.tile.number)
+        at, outputs, summed = (
+            (self.tile.batch, self.first_key, self.steps.kv_head),
+            self.kernel.outputs,
+            self.kernel.refs.sums,
+        )
         for name in self.gradients:
             gradient = sums[name] * (options.scale if name == "key" else 1 / (1 - options.dropout_rate))
+            buffers = self.shared.staging(summed=name in summed)
             if name in summed:
-                atomic_sums.add(gradient, summed[name], buffer, at)
+                atomic_sums.add(gradient, summed[name], buffers, self.warpgroup, at)
                 continue
-            memory.store([(gradient, outputs[name])], buffer, at)
+            memory.store([(gradient, outputs[name])], buffers, self.warpgroup, at)
             if (columns := outputs.get(f"{name}_sums")) is not None:
-                memory.store_column_sums(buffer, columns, at)
+                memory.store_column_sums(buffers, self.warpgroup, columns, at)
         return self.steps.done + self.steps.count
 
-    def staging(self, *, summed: bool) -> Any:
-        """For dK and dV. Consumers that form dQ have no room for more buffers, and share out those of dQ."""
-        shared = self.shared
-        if self.forms_d_query:
-            if summed:
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            plgpu.barrier_arrive(shared.drained)
-            plgpu.barrier_wait(shared.drained)
-        if summed:
-            return atomic_sums.share(
-                shared.d_query if self.forms_d_query else shared.d_key_value, self.warpgroup
-            )
-        if self.forms_d_query:
-            rows = shared.centred.shape[1]
-            return memory.own(
-                shared.centred.buffer, 0, pl.ds(pl.multiple_of(self.warpgroup * rows, rows), rows)
-            )
-        return memory.own(shared.d_key_value, self.warpgroup)
-
     def mainloop(self, **sums: Ref) -> dict[str, jax.Array]:
-        @pl.loop(np.int32(0), self.steps.count)
-        def _(index: Index) -> None:
-            step = self.steps.at(index)
-            self.one_step(sums, step)
-
-            @pl.when(index == self.steps.count - 1)  # before the last dQ, which hides the next tile's loads
-            def _() -> None:
-                for ring in (self.shared.key, self.shared.value):
-                    ring.free(self.tile.number)
-
-            if self.forms_d_query:
-                add = functools.partial(self.kernel.add_to_d_query, self.tile, step)
-                lax.cond(step.turn & 1 == self.warpgroup, add, self.hand_over)
-
+        steps, one_step = self.steps, functools.partial(self.one_step, sums)
+        if self.shared.d_scores is None or self.kernel.dq_warpgroups:
+            pl.loop(np.int32(0), steps.count)(lambda index: one_step(steps.at(index), None))
+            self.shared.value.free(self.tile.number)
+        else:
+            one_step(steps.at(0), None)
+            pl.loop(np.int32(1), steps.count)(lambda index: one_step(steps.at(index), steps.at(index - 1)))
+            self.shared.value.free(self.tile.number)
+            self.add_to_d_query(steps.at(steps.count - 1))
         return {name: accumulator[...] for name, accumulator in sums.items()}
 
-    def hand_over(self) -> None:
-        """Lets the other consumer have the buffer of dQ."""
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        self.shared.turns.pass_on(self.warpgroup)
-
-    def one_step(self, sums: dict[str, Ref], step: Step) -> None:
-        shared, visit = self.shared, self.visit(step.visit)
+    def one_step(self, sums: dict[str, Ref], step: Step, owes_d_query: Step | None) -> None:
+        shared, visit, split = self.shared, self.visit(step.visit), self.kernel.tiles.split
         query, d_out, *buffers = shared.queries.wait(step.turn)
         head, labels = (self.tile.batch, step.head), self.labels
         if labels and self.mods.per_row.bits.shape[1] > 1:  # a mod's values of a key differ between heads
@@ -244,9 +220,16 @@ class Consumer:
                 functools.partial(self.factors, step, block, arrays),
                 **dict.fromkeys(self.gradients, plgpu.ACC(block.shape, jnp.float32)),
             )
-            for name in self.gradients:
-                wgmma.multiply(sums[name], factors[name], query if name == "key" else d_out)
-            self.pass_on(step, visit.block, factors.get("key"))
+
+            def accumulate() -> None:
+                for name in self.gradients:
+                    wgmma.multiply(sums[name], factors[name], query if name == "key" else d_out)
+                self.pass_on(step, visit.block, factors.get("key"))
+
+            if owes_d_query is None or split:
+                accumulate()
+            else:
+                self.add_to_d_query(owes_d_query, accumulate)
             plgpu.wgmma_wait(0)
             shared.queries.free(step.turn)
 
@@ -260,6 +243,8 @@ class Consumer:
             lax.cond(visit.seen, multiply, skip)
         else:
             multiply()
+        if owes_d_query is not None and split:
+            self.add_to_d_query(owes_d_query)
 
     def key_and_value(self, step: Step) -> list[Ref]:
         if self.in_registers:
@@ -304,3 +289,6 @@ class Consumer:
             plgpu.copy_smem_to_gmem(shared.workspace.at[self.part], target)
         else:
             plgpu.commit_smem()
+
+    def add_to_d_query(self, step: Step, meanwhile: Callable[[], None] | None = None) -> None:
+        self.kernel.add_to_d_query(self.tile, step, self.warpgroup, meanwhile)

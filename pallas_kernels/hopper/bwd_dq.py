@@ -181,11 +181,11 @@ def _consume(refs: Global, shared: Shared, outputs: dict[str, Ref], tile: Tile, 
         return dq_acc[...] - sums * fragments.load_centre(refs.centre.at[tile.batch, tile.head, :dim])
 
     dq = pl.run_scoped(mainloop, *(plgpu.ACC((ROWS, columns), jnp.float32) for columns in (dim, STRIP)))
-    at, buffer = (tile.batch, first_row, tile.head), memory.own(shared.d_query, warpgroup)
+    at = tile.batch, first_row, tile.head
     shared.queries.free(tile.number, after_loads=True)
-    memory.store([(dq * refs.mods.options.scale, outputs["query"])], buffer, at)
+    memory.store([(dq * refs.mods.options.scale, outputs["query"])], shared.d_query, warpgroup, at)
     if "query_sums" in outputs:
-        memory.store_column_sums(buffer, outputs["query_sums"], at)
+        memory.store_column_sums(shared.d_query, warpgroup, outputs["query_sums"], at)
     return done + tile.block_count
 
 

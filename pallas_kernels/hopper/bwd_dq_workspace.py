@@ -119,5 +119,5 @@ def _consume(centre: Ref, shared: Shared, d_query: Ref, scale: float, tile: Tile
 
     dq = pl.run_scoped(mainloop, *(plgpu.ACC((ROWS, columns), jnp.float32) for columns in (dim, STRIP)))
     at = tile.batch, tile.first_row + warpgroup * ROWS, tile.head
-    memory.store([(dq * scale, d_query)], memory.own(shared.d_query, warpgroup), at)
+    memory.store([(dq * scale, d_query)], shared.d_query, warpgroup, at)
     return done + tile.block_count

@@ -148,9 +148,7 @@ class _Kernel:
                 slab -= fragments.along_rows(row_sums.sum(1), SLAB) * centre
             slab *= 1 / (1 - options.dropout_rate) if self.name == "value" else options.scale
             at = tile.batch, tile.first_row, tile.head
-            memory.store(
-                [(slab, self.gradient)], memory.own(self.shared.gradient, warpgroup), at, first_column=first
-            )
+            memory.store([(slab, self.gradient)], self.shared.gradient, warpgroup, at, first_column=first)
         return done + count
 
     def one_step(

@@ -36,7 +36,7 @@ from pallas_kernels.mosaic.fragments import ROWS, along_rows
 from pallas_kernels.mosaic.online_softmax import OnlineSoftmax
 from pallas_kernels.mosaic.refs import Ref
 
-REGISTERS = {2: (232, 40), 3: (160, 32)}  # consumers: registers of a consumer's and of a producer's thread
+REGISTERS = {2: (240, 24), 3: (160, 32)}  # consumers: registers of a consumer's and of a producer's thread
 LAZY_KEYS = 2048  # of a query, from which its maximum seldom grows
 
 
@@ -224,17 +224,24 @@ class _Consumer:
         """Q K'. The previous step's P V, from `meanwhile`, is still running when this returns."""
         shared, turn = self.shared, self.done + step
 
-        def multiply(s_acc: Ref) -> jax.Array:
-            wgmma.multiply(s_acc, shared.query.at(self.tile.number)[0].rows(self.part * ROWS), key.T)
+        def multiply(*parts: Ref) -> jax.Array:
+            query = shared.query.at(self.tile.number)[0].rows(self.part * ROWS)
+            depth = query.shape[1] // len(parts)
+            for first, part in zip(range(0, query.shape[1], depth), parts, strict=True):
+                left, right = (x.columns(first // wgmma.SLAB, depth) for x in (query, key))
+                wgmma.multiply(part, left, right.T)
             if meanwhile is not None:
                 wgmma.multiply(*meanwhile, self.value(turn - 1))
             shared.ping_pong.pass_on(self.warpgroup)
-            return plgpu.wgmma_accumulator_load(s_acc, wait_n=0 if meanwhile is None else 1)
+            wait_n = 0 if meanwhile is None else 1
+            return functools.reduce(jnp.add, [plgpu.wgmma_accumulator_load(x, wait_n=wait_n) for x in parts])
 
         # With no wait between its creation and its first product, an accumulator's zeroing is free.
         [key] = shared.key.wait(turn)
         shared.ping_pong.wait(self.warpgroup)
-        s = pl.run_scoped(multiply, plgpu.ACC((ROWS, self.tile.columns), jnp.float32))
+        # The tensor cores truncate as they add, which would show in a wide head's lse. So it sums in halves.
+        halves = 2 if key.shape[1] > 256 else 1
+        s = pl.run_scoped(multiply, *[plgpu.ACC((ROWS, self.tile.columns), jnp.float32)] * halves)
         shared.key.free(turn)
         return s
 
@@ -269,9 +276,7 @@ class _Consumer:
         factor, lse = softmax.finish(self.mods.log2_scale, self.mods.options.dropout_rate)
         tiles = operands.out_tiles(outputs, out * along_rows(factor, self.dim))
         at = tile.batch, self.first_row, tile.head
-        memory.store(
-            tiles, memory.own(self.shared.out, self.warpgroup), at, first_column=self.first_slab * wgmma.SLAB
-        )
+        memory.store(tiles, self.shared.out, self.warpgroup, at, first_column=self.first_slab * wgmma.SLAB)
 
         @pl.when(self.warpgroup == 0 if self.kernel.tiles.split else True)
         def _() -> None:

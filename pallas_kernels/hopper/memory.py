@@ -132,11 +132,6 @@ def staging(warpgroups: int, slabs: int, dim: int, dtype: DTypeLike) -> Ref | No
     return rows_buffer((warpgroups, slabs * ROWS, slab_columns(dtype)), dtype) if slabs else None
 
 
-def own(buffers: Ref | None, *index: Index) -> Sequence[Ref] | None:
-    """Both `views` of a warpgroup's part of them."""
-    return None if buffers is None else [x.at[index] for x in views(buffers)]
-
-
 def shared_bytes(scratch_types: Any) -> int:
     leaves = jax.tree.leaves(scratch_types, lambda x: isinstance(x, _Slab))
     buffers = [x for x in leaves if not isinstance(x, plgpu.Barrier)]
@@ -163,18 +158,19 @@ def load(source: Ref, buffer: Ref, barrier: Ref) -> None:
 
 def store(
     tiles: Sequence[tuple[jax.Array, Ref]],
-    buffer: Sequence[Ref] | None,
+    buffers: Ref | None,
+    warpgroup: Index,
     at: tuple[Index, Index, Index],
     *,
     first_column: Index = 0,
 ) -> None:
     """Sends each [64, n] tile to its [batch, length, heads, dim] array, from the (batch, row, head) `at`.
 
-    They go through this warpgroup's `own` buffer. Without one, the arrays must hold whole tiles.
+    They go through this warpgroup's `staging` buffers. Without any, the arrays must hold whole tiles.
     """
     batch, first_row, head = at
     rows = pl.ds(first_row, ROWS)
-    if buffer is None:
+    if buffers is None:
         for tile, array in tiles:
             assert array.shape == stored_shape(array.shape, slabs=0), "nothing would clip the stores"
             target = array.at[batch, rows, head, pl.ds(first_column, tile.shape[1])]
@@ -182,28 +178,24 @@ def store(
                 functools.partial(store_directly, target, tile.astype(array.dtype))
             )
         return
-    tiled, for_tma = buffer
-    buffer_rows, columns = tiled.shape
+    (_, buffer_rows, columns), (tiled, for_tma) = buffers.shape, views(buffers)
     pieces = [(x, array, i) for x, array in tiles for i in range(0, min(x.shape[1], array.shape[3]), columns)]
     for chunk in itertools.batched(pieces, buffer_rows // ROWS):
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for slab, (tile, _, start) in enumerate(chunk):
-            piece = tile[:, start : start + columns]
-            if missing := columns - piece.shape[1]:
-                piece = jnp.concatenate([piece, zeros(ROWS, missing).astype(piece.dtype)], axis=1)
-            tiled[rows_of(slab)] = piece.astype(tiled.dtype)
+            tiled[warpgroup, rows_of(slab)] = as_slab(tile[:, start : start + columns], buffers.dtype)
         plgpu.commit_smem()
         for slab, (_, array, start) in enumerate(chunk):
             plgpu.copy_smem_to_gmem(
-                for_tma.at[rows_of(slab)],
+                for_tma.at[warpgroup, rows_of(slab)],
                 array.at[batch, rows, head, span(first_column + start, columns)],
                 commit_group=slab == len(chunk) - 1,
             )
 
 
-def store_column_sums(buffer: Any, sums: Ref, at: tuple[Index, Index, Index]) -> None:
+def store_column_sums(buffers: Ref, warpgroup: Index, sums: Ref, at: tuple[Index, Index, Index]) -> None:
     """Of the one slab that `store` has just sent to `at`. `sums` is [batch, tiles of 64 rows, heads, 64]."""
-    (batch, first_row, head), numbers = at, column_sums(buffer[0].at[rows_of(0)], at[1])
+    (batch, first_row, head), numbers = at, column_sums(views(buffers)[0].at[warpgroup, rows_of(0)], at[1])
 
     @pl.when(first_row < sums.shape[1] * ROWS)
     def _() -> None:
@@ -228,3 +220,10 @@ def load_strips(buffer: Ref) -> jax.Array:
         for i in range(buffer.shape[0] // ROWS)
     ]
     return jnp.concatenate(parts, axis=1)
+
+
+def as_slab(tile: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Filled up with zeros."""
+    if missing := slab_columns(dtype) - tile.shape[1]:
+        tile = jnp.concatenate([tile, zeros(ROWS, missing).astype(tile.dtype)], axis=1)
+    return tile.astype(dtype)

@@ -16,6 +16,7 @@ MAX_HEAD_DIM, MAX_DECODE_DIM = 512, 256
 CHUNK = 128  # columns of a wide head that two consumers share
 DELTA_DIM = 128
 LONG_KEYS = 8192  # from which wider steps repay the loss of a second buffer for Q
+LIGHT_OPERANDS = 4
 STEP_OVERHEAD = 24  # what a step costs beside its products, in columns of scores
 ACCUMULATOR_REGISTERS = 208  # of a thread's 240
 
@@ -115,12 +116,13 @@ def forward_tiles(inputs: Inputs, options: Options, *, is_plain: bool) -> list[F
     """At dim 64 the exponentials take as long as the products, and a third warpgroup hides more of them.
 
     Its tall tile must not waste too much on the diagonal and at the end, unless a bias adds work.
-    A soft cap or a mod leaves it no registers.
+    A soft cap, a `score_mod` or a large `mask_mod` leaves it no registers.
     """
     queries, keys, dims = inputs.query.shape[1], inputs.key.shape[1], Dims.of(inputs)
     if dims.is_wide:
         return [ForwardTiles(split=True, **entry) for entry in _entries("wide_forward", max(dims))]
-    is_light = options.soft_cap is None and not options.mods.ops
+    held = sum(op.name in ("query", "key", "table") for op in options.mods.needs(options.mods.mask))
+    is_light = options.soft_cap is None and options.mods.score is None and held <= LIGHT_OPERANDS
     wastes_little = options.right is None and queries + -queries % 192 <= 1.1 * (queries + -queries % 128)
     is_tall = is_light and (wastes_little or queries > (4096 if inputs.bias is None else 512))
     entries = _entries("tall_forward", max(dims)) * is_tall + _entries("forward", dims.value)

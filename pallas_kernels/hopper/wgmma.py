@@ -58,9 +58,11 @@ class Matrix:
             pl.ds(first if isinstance(first, int) else pl.multiple_of(first, 8), self.shape[0])
         ]
 
-    def load(self) -> jax.Array:
-        slabs = [plgpu.load(self.slab(i), layout=TILE) for i in range(pl.cdiv(self.shape[1], SLAB))]
-        return jnp.concatenate(slabs, axis=1)[:, : self.shape[1]]
+    def load(self, first: int = 0, count: int | None = None) -> jax.Array:
+        """Some columns, or all."""
+        end = self.shape[1] if count is None else first + count
+        slabs = [plgpu.load(self.slab(i), layout=TILE) for i in range(first // SLAB, pl.cdiv(end, SLAB))]
+        return jnp.concatenate(slabs, axis=1)[:, first % SLAB : first % SLAB + end - first]
 
     def address(self) -> jax.Array:
         """In bytes."""
