@@ -86,7 +86,7 @@ def chart() -> Figure:
     top.legend(loc="lower right", bbox_to_anchor=(1, 0.99), ncols=2, frameon=False, fontsize=8)
     top.set_title("Attention, over the fastest peer", loc="left")
     bottom.set_title("Training step, over torch.compile", loc="left")
-    bottom.set_xlabel("Speed over the peer's, on an H100 in bfloat16")
+    bottom.set_xlabel("Speed over the peer's, in bfloat16")
     for axes in (top, bottom):
         axes.axvline(1, color="black", linewidth=0.8, linestyle="--")
         axes.invert_yaxis()
