@@ -12,7 +12,7 @@ from pallas_kernels.hopper.tiles import MAX_DECODE_DIM, MAX_HEAD_DIM, Dims, has_
 
 # Keys a query, over the head dim, up to which zeroing and casting dQ cost more than two further products.
 SHORT_ROWS = 6
-WITHOUT_DELTA_PASS = 1.5  # how much further that holds where "recompute" needs no pass for delta
+WITHOUT_DELTA_PASS = 1.5  # how much further that holds at dim 64, where "recompute" needs no pass for delta
 
 
 def _operand_refusal(query: jax.Array, hardware: Hardware, most: int) -> str | None:
@@ -56,7 +56,9 @@ def strategies(inputs: Inputs, masks: Masks, options: Options) -> list[Strategy]
         return [recompute]
     if dims.splits_keys:  # which doubles the additions to dQ
         return [workspace, recompute, atomic]
-    short = SHORT_ROWS * dims.key * (WITHOUT_DELTA_PASS if has_room_for_delta(inputs) else 1)
+    short = (
+        SHORT_ROWS * dims.key * (WITHOUT_DELTA_PASS if dims.is_narrow and has_room_for_delta(inputs) else 1)
+    )
     if keys_a_query(inputs, options) <= short:
         return [recompute, workspace, atomic]
     if (
