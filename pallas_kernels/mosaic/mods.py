@@ -12,7 +12,7 @@ from jax.extend.mlir.dialects import vector
 from pallas_kernels.common import jax_internals, mods
 from pallas_kernels.mosaic import fragments
 from pallas_kernels.mosaic.fragments import TILE
-from pallas_kernels.mosaic.refs import Ref
+from pallas_kernels.mosaic.refs import READ_ONLY, Ref
 
 
 def apply(op: mods.Op, *args: jax.Array) -> jax.Array:
@@ -57,7 +57,7 @@ def look_up(table: Ref, index: jax.Array) -> jax.Array:
         return jax_internals.from_registers(registers, index.layout, is_signed=True)
 
     result = plgpu.ShapeDtypeStruct(index.shape, jnp.int32, layout=TILE)
-    return plgpu.inline_mgpu(arg_types=(plgpu.RefType(), TILE), return_type=result)(emit)(table, index)
+    return plgpu.inline_mgpu(arg_types=(READ_ONLY, TILE), return_type=result)(emit)(table, index)
 
 
 _FOR_FLOATS: dict[str, Callable[..., jax.Array]] = {

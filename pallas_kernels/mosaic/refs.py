@@ -10,6 +10,9 @@ from jax.typing import DTypeLike
 
 type Ref = Any  # memory or a barrier, inside a kernel
 
+# For inline code. From jax 0.12 it may take a kernel's input only if it promises not to write to it.
+READ_ONLY = plgpu.RefType(**{"write": False} if hasattr(plgpu.RefType(), "write") else {})  # type: ignore[arg-type]
+
 
 def swizzled(shape: Sequence[int], dtype: DTypeLike, line_bytes: int = 128) -> Ref:
     """Shared memory in the layout that wgmma and TMA both read without bank conflicts."""

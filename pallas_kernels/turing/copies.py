@@ -17,10 +17,10 @@ from jax.typing import DTypeLike
 from pallas_kernels.common.jax_internals import from_registers
 from pallas_kernels.common.masking import Index
 from pallas_kernels.mosaic.fragments import ROWS, STRIP, TILE
-from pallas_kernels.mosaic.refs import Ref
+from pallas_kernels.mosaic.refs import READ_ONLY, Ref
 from pallas_kernels.turing import ptx, threads
 from pallas_kernels.turing.ptx import Value
-from pallas_kernels.turing.threads import LANES, MEMORY, OPERAND, SCALAR, THREADS, WARP_ROWS, Cursor, Scalar
+from pallas_kernels.turing.threads import LANES, MEMORY, SCALAR, THREADS, WARP_ROWS, Cursor, Scalar
 
 WORD_BYTES = 4
 
@@ -45,7 +45,7 @@ def fetch(source: Ref, first: Index, limit: Index, rows: int) -> jax.Array:
         return from_registers(loads, partition.layout.to_mgpu(), is_signed=False)
 
     result = plgpu.ShapeDtypeStruct(partition.shape, jnp.uint32, layout=partition.layout)
-    inlined = plgpu.inline_mgpu(arg_types=(OPERAND, SCALAR, SCALAR), return_type=result)(emit)
+    inlined = plgpu.inline_mgpu(arg_types=(READ_ONLY, SCALAR, SCALAR), return_type=result)(emit)
     return inlined(source, jnp.int32(first), jnp.int32(limit))
 
 
@@ -77,7 +77,7 @@ def read(source: Ref, first: Index, limit: Index, rows: int, *, by_warp: bool = 
         return threads.tile_of(pairs)
 
     result = plgpu.ShapeDtypeStruct(shape, source.dtype, layout=TILE)
-    inlined = plgpu.inline_mgpu(arg_types=(OPERAND, SCALAR, SCALAR), return_type=result)(emit)
+    inlined = plgpu.inline_mgpu(arg_types=(READ_ONLY, SCALAR, SCALAR), return_type=result)(emit)
     return inlined(source, jnp.int32(first), jnp.int32(limit))
 
 

@@ -22,8 +22,6 @@ type Scalar = Any  # an int32 that differs among threads, with Python's operator
 LANES, WARPS, WARP_ROWS = 32, 4, 16
 THREADS = LANES * WARPS
 MEMORY, SCALAR = plgpu.RefType(), plgpu.Layout.WG_SPLAT(())
-# From jax 0.12, inline code must promise not to write to a kernel's operand.
-OPERAND = plgpu.RefType(**{"write": False} if hasattr(MEMORY, "write") else {})  # type: ignore[arg-type]
 
 
 def thread() -> Scalar:
