@@ -18,6 +18,7 @@ import jaxattn
 from benchmarks.cases import Case
 from benchmarks.harness import Contender, Result, failed
 from benchmarks.timing import Timing, time_jax
+from pallas_kernels.common.jax_internals import cudnn_attention
 
 type Attend = Callable[..., jax.Array]  # takes the arrays of `Case.shapes`
 
@@ -46,10 +47,8 @@ def ours(case: Case) -> tuple[str, Attend]:
 
 
 def cudnn(case: Case) -> Attend:
-    if case.value_dim:  # the public call refuses what the one under it takes
-        inner = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
-        mask_type = inner.MaskType.CAUSAL if case.causal else inner.MaskType.NO_MASK
-        return functools.partial(inner.dot_product_attention, scale=case.dim**-0.5, mask_type=mask_type)
+    if case.value_dim:
+        return functools.partial(cudnn_attention, scale=case.dim**-0.5, is_causal=case.causal)
     attend = functools.partial(
         jax.nn.dot_product_attention,
         is_causal=case.causal,
@@ -174,9 +173,11 @@ def _plain(case: Case, q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array
         logits = jnp.einsum("bhd,bkd->bhk", query, k[:, :, 0], precision="highest") * case.dim**-0.5
         if score_mod:
             logits = score_mod(logits, 0, heads, position, index)
-        visible = mask(0, 0, position, index) if mask else None
+        visible: jax.Array | None
         if case.mask_mod:  # from NumPy: ptxas 13 miscompiles near-2d's mask under XLA
             visible = jnp.unpackbits(jnp.asarray(np.packbits(case.visible(), 1))[position]).astype(bool)
+        else:
+            visible = mask(0, 0, position, index) if mask else None
         weights = jax.nn.softmax(logits if bias is None else logits + bias, where=visible)
         return jnp.einsum("bhk,bkd->bhd", weights, v[:, :, 0], precision="highest")
 

@@ -48,8 +48,7 @@ def with_mod_blocks(masks: Masks, options: Options, queries: int, keys: int) -> 
     """Finds the blocks that `mask_mod` hides: while tracing, unless it depends on a traced value."""
     if options.mods.mask is None or masks.mods is None or masks.mod_blocks is not None:
         return masks
-    ops = options.mods.needs(options.mods.mask)
-    used = {op.value: masks.mods[op.value] for op in ops if op.name in ("query", "key", "table")}
+    used = {name: masks.mods[name] for name in options.mods.operand_names(options.mods.mask)}
     analyse = functools.partial(block_map.of_mask_mod, options.mods, queries, keys)
     if any(isinstance(x, jax.core.Tracer) for x in used.values()):
         return masks._replace(mod_blocks=analyse(jax.lax.stop_gradient(used)))
@@ -108,8 +107,8 @@ class _Lowering:
     def lower(self, score: Node | None, mask: Node | None) -> tuple[Program, dict[str, jax.Array]]:
         """The program, and the operands that it uses."""
         program = self._program(score, mask)
-        needed = program.needs(program.score, program.slope, program.mask, *(x for _, x in program.partials))
-        used = {op.value for op in needed if op.name in ("query", "key", "table")}
+        partials = (x for _, x in program.partials)
+        used = program.operand_names(program.score, program.slope, program.mask, *partials)
         return program, {name: x for name, x in self.operands.items() if name in used}
 
     def _program(self, score: Node | None, mask: Node | None) -> Program:

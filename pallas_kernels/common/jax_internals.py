@@ -30,10 +30,11 @@ def from_registers(registers: np.ndarray, layout: Any, *, is_signed: bool | None
 
 def shared_address(buffer: Any) -> Any:
     """The 32-bit address of a memref in shared memory."""
+    from jax.experimental.mosaic.gpu.utils import memref_ptr
     from jax.extend.mlir import ir
     from jaxlib.mlir.dialects import llvm
 
-    return llvm.ptrtoint(ir.IntegerType.get_signless(32), __getattr__("memref_ptr")(buffer))
+    return llvm.ptrtoint(ir.IntegerType.get_signless(32), memref_ptr(buffer))
 
 
 def accumulator_primitive(name: str, write: Callable[..., str]) -> Primitive:
@@ -83,6 +84,14 @@ def accumulator_primitive(name: str, write: Callable[..., str]) -> Primitive:
         return mgpu.WGMMAAccumulator(_value=value, _original_layout=accumulator._original_layout, _sync=False)
 
     return on_ref
+
+
+def cudnn_attention(*inputs: jax.Array, scale: float, is_causal: bool) -> jax.Array:
+    """For the benchmark: it takes values of another head dim, which `jax.nn`'s call refuses."""
+    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+    attend: Any = dot_product_attention
+    return attend(*inputs, scale=scale, mask_type=MaskType.CAUSAL if is_causal else MaskType.NO_MASK)
 
 
 def key_value_store() -> Any:

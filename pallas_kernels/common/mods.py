@@ -82,6 +82,10 @@ class Program(NamedTuple):
         self.evaluate(results, lambda op, *_: found.append(op))
         return found
 
+    def operand_names(self, *results: int | None) -> list[str]:
+        """Of the operands that these results read."""
+        return [op.value for op in self.needs(*results) if op.name in ("query", "key", "table")]
+
     def refusal(self) -> str | None:
         """Why a kernel cannot inline it."""
         ops = self.needs(self.score, self.slope, self.mask)

@@ -15,20 +15,21 @@ SHORT_ROWS = 6
 WITHOUT_DELTA_PASS = 1.5  # how much further that holds at dim 64, where "recompute" needs no pass for delta
 
 
-def _operand_refusal(query: jax.Array, hardware: Hardware, most: int) -> str | None:
+def _operand_refusal(query: jax.Array, value: jax.Array, hardware: Hardware, most: int) -> str | None:
     """What attention and decoding both need."""
     if hardware.capability is None or hardware.capability[0] != 9:
         return "it needs an NVIDIA GPU of compute capability 9.x"
     if query.dtype not in (jnp.bfloat16, jnp.float16):
         return f"it takes bfloat16 and float16, not {query.dtype}"
-    if query.shape[3] % 8 or query.shape[3] > most:
-        return f"it takes head dims that are multiples of 8 up to {most}, not {query.shape[3]}"
+    for dim in (query.shape[3], value.shape[3]):
+        if dim % 8 or dim > most:
+            return f"it takes head dims that are multiples of 8 up to {most}, not {dim}"
     return None
 
 
 def refusal(inputs: Inputs, masks: Masks, options: Options) -> str | None:
-    reasons = [_operand_refusal(x, options.hardware, MAX_HEAD_DIM) for x in (inputs.query, inputs.value)]
-    if reason := reasons[0] or reasons[1] or options.mods.refusal():
+    reason = _operand_refusal(inputs.query, inputs.value, options.hardware, MAX_HEAD_DIM)
+    if reason := reason or options.mods.refusal():
         return reason
     if inputs.bias is not None and Dims.of(inputs).is_wide:
         return "it takes a bias only up to head dim 256"
@@ -40,7 +41,7 @@ def refusal(inputs: Inputs, masks: Masks, options: Options) -> str | None:
 
 
 def decode_refusal(query: jax.Array, key_cache: jax.Array, options: Options) -> str | None:
-    if reason := _operand_refusal(query, options.hardware, MAX_DECODE_DIM):
+    if reason := _operand_refusal(query, key_cache, options.hardware, MAX_DECODE_DIM):
         return reason
     batch, queries, heads, dim = query.shape
     if (batch + options.hardware.multiprocessors) * queries * heads * dim >= 2**31:
@@ -56,14 +57,10 @@ def strategies(inputs: Inputs, masks: Masks, options: Options) -> list[Strategy]
         return [recompute]
     if dims.splits_keys:  # which doubles the additions to dQ
         return [workspace, recompute, atomic]
-    short = (
-        SHORT_ROWS * dims.key * (WITHOUT_DELTA_PASS if dims.is_narrow and has_room_for_delta(inputs) else 1)
-    )
-    if keys_a_query(inputs, options) <= short:
+    reach = WITHOUT_DELTA_PASS if dims.is_narrow and has_room_for_delta(inputs) else 1
+    if keys_a_query(inputs, options) <= SHORT_ROWS * dims.key * reach:
         return [recompute, workspace, atomic]
-    if (
-        not dims.is_narrow and inputs.bias is not None
-    ):  # which leaves no shared memory to stage the additions to dQ
+    if not dims.is_narrow and inputs.bias is not None:  # which leaves no room to stage the additions to dQ
         return [workspace, recompute, atomic]
     # Forming S and dP again costs more as the dim grows; moving dS through memory does not.
     return [atomic, recompute, workspace] if dims.is_narrow else [atomic, workspace, recompute]

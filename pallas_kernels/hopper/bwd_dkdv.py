@@ -118,10 +118,8 @@ def _takes_whole_groups(call: BackwardCall) -> bool:
     # Causal tiles differ in length, so two for each program even out.
     waves = 1.9 if call.options.right is not None and window is None else 4
     enough_tiles = batch * kv_heads * keys >= waves * CONSUMERS * ROWS * call.options.hardware.multiprocessors
-    stays_in_l2 = (window or call.inputs.query.shape[1]) * call.group * _bytes_a_query(
-        call
-    ) <= WHOLE_GROUP_BYTES
-    return enough_tiles and (stays_in_l2 or call.masks.query_segments is not None)
+    streamed = (window or call.inputs.query.shape[1]) * call.group * _bytes_a_query(call)
+    return enough_tiles and (streamed <= WHOLE_GROUP_BYTES or call.masks.query_segments is not None)
 
 
 def _dq_warpgroups(call: BackwardCall) -> int:

@@ -178,11 +178,8 @@ class Consumer:
         accumulators = {x: plgpu.ACC((ROWS, getattr(self.dims, x)), jnp.float32) for x in self.gradients}
         sums = pl.run_scoped(self.mainloop, **accumulators)
         self.shared.key.free(self.tile.number)
-        at, outputs, summed = (
-            (self.tile.batch, self.first_key, self.steps.kv_head),
-            self.kernel.outputs,
-            self.kernel.refs.sums,
-        )
+        at = self.tile.batch, self.first_key, self.steps.kv_head
+        outputs, summed = self.kernel.outputs, self.kernel.refs.sums
         for name in self.gradients:
             gradient = sums[name] * (options.scale if name == "key" else 1 / (1 - options.dropout_rate))
             buffers = self.shared.staging(summed=name in summed)

@@ -14,9 +14,9 @@ TABLE_FILE = Path(__file__).with_suffix(".toml")
 TABLE: dict[str, dict[str, list[dict[str, Any]]]] = tomllib.loads(TABLE_FILE.read_text(encoding="utf-8"))
 MAX_HEAD_DIM, MAX_DECODE_DIM = 512, 256
 CHUNK = 128  # columns of a wide head that two consumers share
-DELTA_DIM = 128
+DELTA_DIM = 128  # up to which `bwd_dq` has shared memory for out
 LONG_KEYS = 8192  # from which wider steps repay the loss of a second buffer for Q
-LIGHT_OPERANDS = 4
+LIGHT_OPERANDS = 4  # of a `mask_mod`, for which the tall tile still has registers
 STEP_OVERHEAD = 24  # what a step costs beside its products, in columns of scores
 ACCUMULATOR_REGISTERS = 208  # of a thread's 240
 
@@ -121,7 +121,7 @@ def forward_tiles(inputs: Inputs, options: Options, *, is_plain: bool) -> list[F
     queries, keys, dims = inputs.query.shape[1], inputs.key.shape[1], Dims.of(inputs)
     if dims.is_wide:
         return [ForwardTiles(split=True, **entry) for entry in _entries("wide_forward", max(dims))]
-    held = sum(op.name in ("query", "key", "table") for op in options.mods.needs(options.mods.mask))
+    held = len(options.mods.operand_names(options.mods.mask))
     is_light = options.soft_cap is None and options.mods.score is None and held <= LIGHT_OPERANDS
     wastes_little = options.right is None and queries + -queries % 192 <= 1.1 * (queries + -queries % 128)
     is_tall = is_light and (wastes_little or queries > (4096 if inputs.bias is None else 512))
