@@ -9,8 +9,6 @@ runs/default that `jaxattn train` leaves.
 import argparse
 from pathlib import Path
 
-import tokenizers
-
 import jaxattn
 
 PROMPTS = ("The lighthouse keeper", "Once")
@@ -27,10 +25,10 @@ def main() -> None:
         jaxattn.save(jaxattn.load(arguments.source), arguments.dest, tokenizer=arguments.source)
 
     model = jaxattn.load(arguments.dest)
-    tokenizer = tokenizers.Tokenizer.from_file(str(arguments.dest / "tokenizer.json"))
-    prompts = [tokenizer.encode(text).ids for text in PROMPTS]
+    tokenizer = jaxattn.load_tokenizer(arguments.dest)
+    prompts = [tokenizer.encode(text) for text in PROMPTS]
     result = jaxattn.generate(
-        model, prompts, max_new_tokens=20, eos_id=model.config.eos_ids, vocab_size=tokenizer.get_vocab_size()
+        model, prompts, max_new_tokens=20, eos_id=tokenizer.eos_ids, vocab_size=tokenizer.vocab_size
     )
     for prompt, tokens, length in zip(prompts, result.tokens, result.lengths, strict=True):
         print(repr(tokenizer.decode([*prompt, *tokens[:length]])))

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jaxattn.attention.flax_adapter import flax_attention
     from jaxattn.attention.inspection import attention_weights
     from jaxattn.checkpoints.conversion import load, save
+    from jaxattn.checkpoints.model_tokenizer import load_tokenizer
     from jaxattn.context_parallel import context_parallel_attention, from_zigzag, ring_attention, to_zigzag
     from jaxattn.dtypes import supports_native_bf16
     from jaxattn.errors import CheckpointError, InputError, UnsupportedError
@@ -46,6 +47,7 @@ __all__ = [
     "from_zigzag",
     "generate",
     "load",
+    "load_tokenizer",
     "prefill",
     "ring_attention",
     "save",
@@ -60,6 +62,7 @@ _MODULES = {
     "attention.dot_product": ("dot_product_attention", "explain"),
     "ops.bias": ("add_bias", "bias_grad"),
     "checkpoints.conversion": ("load", "save"),
+    "checkpoints.model_tokenizer": ("load_tokenizer",),
     "context_parallel": ("context_parallel_attention", "from_zigzag", "ring_attention", "to_zigzag"),
     "attention.decode": ("decode_attention",),
     "attention.dispatch": ("Plan",),

@@ -7,7 +7,6 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import tokenizers
 import tyro
 from markdown_it import MarkdownIt
 
@@ -139,12 +138,10 @@ def test_every_flag_in_the_text_is_one_of_a_command(tmp_path, capsys):
 
 @pytest.mark.slow
 @each([page for page in PAGES if fences(page, "python", "pycon")])
-def test_the_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+def test_the_python_runs_from_top_to_bottom(page, tmp_path):
     text, names = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
     if (hub_id := "openai-community/gpt2") in "".join(fence.content for fence in fences(page, "python")):
-        folder = write_small_model(tmp_path / hub_id)  # a folder of that name wins over the hub
-        tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        monkeypatch.setattr(tokenizers.Tokenizer, "from_pretrained", {hub_id: tokenizer}.get)
+        write_small_model(tmp_path / hub_id)  # a folder of that name wins over the hub
     with as_a_user(tmp_path):
         for fence in fences(page, "python", "pycon"):
             line = fence.map[0] + 1

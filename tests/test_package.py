@@ -94,7 +94,7 @@ def test_no_family_imports_another_and_shared_code_imports_none():
     [
         ("pallas_kernels", ("flax",)),
         ("jaxattn.loss_scale", ("jaxattn", "pallas_kernels", "flax", "numpy")),
-        ("", ("torch", "transformers", "tokamax")),
+        ("", ("torch", "transformers", "peft", "tokamax")),
     ],
 )
 def test_libraries_stay_out_of_the_modules_that_must_do_without_them(prefix, forbidden):

@@ -54,6 +54,7 @@ SIGNATURES = {
     "GPTConfig.to_dict": "self",
     "GPTConfig.from_dict": "values",
     "load": 'source, *, dtype="auto", config=None, keep_float32=False, implementation=None',
+    "load_tokenizer": "source",
     "save": "model, directory, *, tokenizer=None, force=False",
     **dict.fromkeys(
         ("generate", "stream"),

@@ -17,12 +17,13 @@ from .config import CONTEXT_KEYS, TrainConfig, check_config
 from .presets import presets, read_config
 
 _MODEL_FLAG = "--model."
+_WEIGHTS, _TARGETS = "--data-weights", "--lora.targets"
 
 
 @dataclasses.dataclass(frozen=True)
 class _Arguments:
     preset: Annotated[str | None, tyro.conf.Positional, tyro.conf.arg(metavar="PRESET | FILE.toml")] = None
-    """By default `default`, or `finetune` with --init-from."""
+    """By default `default`, with --init-from `finetune`, and with --lora.rank `lora`."""
     config: Annotated[TrainConfig, tyro.conf.arg(name="")] = dataclasses.field(default_factory=TrainConfig)
 
 
@@ -30,6 +31,8 @@ def main(argv: list[str]) -> None:
     config = parse_arguments(argv)
     if config.tensorboard:
         require("tensorboard.summary", needed_by="--tensorboard")
+    if config.wandb:
+        require("wandb", needed_by="--wandb")
     # JAX takes three quarters of a GPU by default, and a trainer has the card to itself.
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.92")
@@ -42,9 +45,22 @@ def main(argv: list[str]) -> None:
 def parse_arguments(argv: list[str]) -> TrainConfig:
     _refuse_expanded_glob(argv)
     model, data, argv = _take_flags(argv)
+    lists, argv = _take_lists(argv)
     first = _parse(argv, TrainConfig())  # only to learn the preset, which may stand anywhere
-    preset = first.preset or ("finetune" if first.config.init_from else "default")
+    tuning = "finetune" if first.config.lora.rank is None else "lora"
+    preset = first.preset or (tuning if first.config.init_from else "default")
     config = _parse(argv, read_config(preset)).config
+    if any(word.partition("=")[0] == "--steps" for word in argv):
+        if first.config.epochs is not None:
+            raise InputError("Both --steps and --epochs set the run's length. Give one.")
+        config = dataclasses.replace(config, epochs=None)
+    if _WEIGHTS in lists:
+        config = dataclasses.replace(
+            config, data_weights=tuple(float(_model_value(x)) for x in lists[_WEIGHTS])
+        )
+    if _TARGETS in lists:
+        targets = tuple(lists[_TARGETS])
+        config = dataclasses.replace(config, lora=dataclasses.replace(config.lora, targets=targets))
     if data:
         config = dataclasses.replace(config, data=tuple(path for path in data if path != "None"))
     check_config(config)
@@ -100,6 +116,28 @@ def _take_flags(argv: list[str]) -> tuple[dict[str, Any], list[str], list[str]]:
         else:
             model[flag.removeprefix(_MODEL_FLAG).replace("-", "_")] = _model_value(value)
     return model, data, rest
+
+
+def _take_lists(argv: list[str]) -> tuple[dict[str, list[str]], list[str]]:
+    """Return the values of the flags that take several, by spaces or commas, and the words that are left."""
+    lists: dict[str, list[str]] = {}
+    rest, values = [], None
+    for word in argv:
+        flag, _, text = word.partition("=")
+        if (flag := flag.replace("_", "-")) in (_WEIGHTS, _TARGETS):
+            values = lists.setdefault(flag, [])
+        elif values is None or word.startswith("--") or word.endswith(".toml") or word in presets():
+            rest.append(word)
+            values = None
+        else:
+            text = word
+        if values is not None:
+            values += text.replace(",", " ").split()
+    if [] in lists.values() or not all(
+        isinstance(_model_value(x), int | float) for x in lists.get(_WEIGHTS, ())
+    ):
+        raise InputError(f"Give values as in {_WEIGHTS} 3 1 and {_TARGETS} q_proj v_proj.")
+    return lists, rest
 
 
 def _model_value(text: str) -> Any:

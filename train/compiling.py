@@ -5,8 +5,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxattn.model.weights import named_weights
-
 from .config import compiler_options
 from .data.batches import Batch
 from .job import Job
@@ -17,8 +15,8 @@ def state_shapes(learner: Learner) -> TrainState:
     """The state as the step takes it, each leaf with its place on the mesh if there is one."""
     state = jax.eval_shape(
         lambda weights: TrainState(weights, learner.optimizer.init(weights), learner.copies_of(weights)),
-        named_weights(learner.model),
-    )
+        learner.trained,
+    )._replace(frozen=learner.frozen or None)
     if learner.placement is None:
         return state
     return jax.tree.map(lambda x, its: x.update(sharding=its), state, learner.placement.shardings(state))

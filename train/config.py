@@ -33,6 +33,18 @@ class OptimizerConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class LoRAConfig:
+    """LoRA: the weights of --init-from stay frozen, and an update of low rank is trained."""
+
+    rank: int | None = None
+    """Turns it on. 16 is usual."""
+    alpha: float | None = None
+    """The update is multiplied by alpha / rank. By default it is twice the rank."""
+    targets: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME")] = ()
+    """The matrices to adapt, by transformers' names, as in q_proj v_proj. By default all the blocks'."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class LossScaleConfig:
     """Loss scaling, which is on in float16 only."""
 
@@ -63,8 +75,14 @@ class ProcessConfig:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     data: Annotated[tuple[str, ...], tyro.conf.arg(metavar="PATH")] = ()
-    """Text, JSON, tables or token files: a file, a folder or a glob. Repeat it for several. "pydoc" is
+    """Text, chats, tables or token files: a file, a folder or a glob. Repeat it for several. "pydoc" is
     Python's own manual."""
+    data_weights: Annotated[tuple[float, ...], tyro.conf.arg(metavar="WEIGHT")] = ()
+    """Each --data's share of the sequences, as in 3 1. By default each counts by its size."""
+    chat_template: str | None = None
+    """The template for chats: a .jinja file, or a model that has one. By default the model's own."""
+    show_data: bool = False
+    """Print an example of each --data with the trained tokens marked, and stop."""
     text_field: str | None = None
     """The field or column that holds each row's text; by default "text"."""
     split_special_tokens: bool = False
@@ -73,8 +91,10 @@ class TrainConfig:
     """The run's folder; by default runs/PRESET. A run that is already there resumes."""
     steps: int = 1000
     """Optimizer steps in all, those before a resume included."""
+    epochs: float | None = None
+    """In place of --steps: as many steps as pass over the data so many times."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """What the model computes in. Weights and optimizer state are always float32."""
+    """What the model computes in. Trained weights and optimizer state are always float32."""
     implementation: str | None = None
     """The attention family; by default the best for the device."""
     init_from: str | None = None
@@ -123,9 +143,12 @@ class TrainConfig:
     """Older ones are removed once a newer one is whole."""
     tensorboard: bool = False
     """Also write the metrics as TensorBoard's event files, into tensorboard/ in the run's folder."""
+    wandb: bool = False
+    """Also send the metrics and settings to Weights & Biases, as its WANDB_ variables direct."""
 
     prompt: str = ""
-    """The start of the sample that is printed at the end; by default the data's first words."""
+    """The start of the sample that is printed at the end; by default the data's first words. After
+    chats, it is the user's message."""
     sample_tokens: int = 300
     """The sample's length; 0 for no sample."""
     temperature: float = 0.7
@@ -134,6 +157,7 @@ class TrainConfig:
     model: tyro.conf.Suppress[dict[str, Any]] = dataclasses.field(default_factory=dict)
     """Those fields of `jaxattn.GPTConfig` that were given; it checks them itself."""
     optimizer: OptimizerConfig = OptimizerConfig()
+    lora: LoRAConfig = LoRAConfig()
     loss_scale: LossScaleConfig = LossScaleConfig()
     processes: ProcessConfig = ProcessConfig()
 
@@ -153,6 +177,7 @@ CONTEXT_KEYS = (
 _COUNT, _SIZE, _AMOUNT, _FRACTION = (0, 2**31), (1, 2**31), (0, math.inf), (0, 1)
 _RANGES: dict[str, tuple[float, float]] = {
     "steps": _SIZE,
+    "epochs": (1e-9, 2**31),
     "seed": _COUNT,
     "batch_size": _SIZE,
     "accumulation_steps": _SIZE,
@@ -176,6 +201,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "optimizer.eps": (1e-30, math.inf),
     "optimizer.weight_decay": _AMOUNT,
     "optimizer.clip_norm": _AMOUNT,
+    "lora.rank": (1, 2**16),
+    "lora.alpha": (1e-9, math.inf),
     "processes.count": _SIZE,
     "processes.rank": _COUNT,
     "processes.local_rank": _COUNT,
@@ -190,7 +217,7 @@ def flat_settings(config: TrainConfig) -> dict[str, Any]:
             flat |= {f"{name}.{key}": inner for key, inner in value.items()}
         else:
             flat[name] = value
-    return flat
+    return {key: list(x) if isinstance(x, tuple) else x for key, x in flat.items()}  # as JSON holds them
 
 
 def check_config(config: TrainConfig) -> None:
@@ -199,12 +226,21 @@ def check_config(config: TrainConfig) -> None:
         if (value := settings[key]) is not None and not least <= value < limit:
             upper = "finite" if limit == math.inf else f"below {limit}"
             raise InputError(f"{key} is {value}; it must be at least {least} and {upper}.")
-    paths = [(key, settings[key]) for key in ("out", "init_from", "tokenizer")]
+    paths = [(key, settings[key]) for key in ("out", "init_from", "tokenizer", "chat_template")]
     for key, path in [*(("data", path) for path in config.data), *paths]:
         if path == "":
             raise InputError(f"{key} is empty. Give it a value, or leave it out.")
         if "\0" in (path or ""):
             raise InputError(f"{key} is {path!r}, and no path holds a NUL. Remove it.")
+    if (weights := config.data_weights) and (
+        len(weights) != len(config.data) or not all(0 < weight < math.inf for weight in weights)
+    ):
+        raise InputError(
+            f"data_weights is {list(weights)}; it must have a number above 0 for each of the "
+            f"{len(config.data)} --data."
+        )
+    if config.lora != LoRAConfig() and (config.lora.rank is None or config.init_from is None):
+        raise InputError("LoRA needs a --lora.rank, such as 16, and a model to adapt, with --init-from.")
     if config.batch_size % config.accumulation_steps:
         raise InputError(
             f"batch_size {config.batch_size} does not split into {config.accumulation_steps} equal parts. "

@@ -1,7 +1,7 @@
 """Turn a config into a job: data, model and optimizer, checked against each other. Nothing compiles here."""
 
 import dataclasses
-import math
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,23 +16,25 @@ from jaxattn.dtypes import choose_dtype
 from jaxattn.errors import InputError
 from jaxattn.hardware import current_hardware
 from jaxattn.model import GPT, GPTConfig
+from jaxattn.model.lora import first_factors
 from jaxattn.model.weights import abstract_model, named_weights
-from jaxattn.ops import asks_for_xla
-from jaxattn.ops.bias import bias_grad_implementation
 from jaxattn.text.tokenizer import Tokenizer
 
-from .config import TrainConfig
-from .data.batches import Batch, RandomBatches, TrainingBatches, validation_batches
+from .config import TrainConfig, check_config
+from .data.batches import Batch, TrainingBatches
 from .data.corpus import Corpus
-from .data.loading import choose_packing, choose_tokenizer, find_end_ids, own_eos, read_corpus
+from .data.loading import choose_packing, choose_tokenizer, ends_of_turns, find_end_ids, own_eos, read_corpus
+from .data.sampling import HeldOut, Sampling
 from .distributed.mesh import available_devices, choose_mesh
 from .distributed.placement import Placement
 from .distributed.processes import failing_together, gather
 from .finetuning import open_pretrained, pretrained_weights
+from .frozen import FrozenBase
 from .optimizer import Weights, make_optimizer, make_schedule
-from .runs.run_folder import name_tokenizer, read_history
+from .runs.run_folder import read_history
 from .sample import prompt_tokens
 from .step import Learner, TrainState
+from .summary import count_values, summarise
 from .utilisation import operations_per_token, peak_operations
 
 
@@ -41,15 +43,19 @@ class Job:
     config: TrainConfig
     corpus: Corpus
     batches: TrainingBatches
-    validation: list[Batch]
-    """This process's rows of each batch."""
+    sampling: Sampling
+    validation: list[HeldOut]
     learner: Learner
     source: Source | None
     """The model to fine-tune."""
+    base: FrozenBase | None
+    """The same under LoRA."""
     prompt: list[int]
     """Empty when there will be no sample."""
     plan: Plan
     dtype_reason: str
+    today: str
+    """The date that a chat template writes."""
     devices: int
     """How many there are; the mesh may leave some idle."""
 
@@ -60,11 +66,23 @@ class Job:
         if (peak := peak_operations(current_hardware().name, model.dtype)) is None:
             return None
         devices = 1 if placement is None else placement.mesh.size
-        return devices * peak / operations_per_token(model.config, self.batches.length)
+        adapter = count_values(self.learner.trained) if self.base else 0
+        return devices * peak / operations_per_token(model.config, self.batches.length, adapter)
+
+    @property
+    def epochs(self) -> float:
+        return self.batches.drawn_before(self.config.steps + 1) / self.batches.sequences.count()
+
+    @functools.cached_property
+    def frozen_weights(self) -> Weights | None:
+        """Read when they are first needed. The step takes their buffers over."""
+        return self.base.weights(self.place) if self.base else None
 
     def first_weights(self) -> Weights:
-        if self.source is not None:
-            return pretrained_weights(self.source, self.place)
+        if self.base is not None and self.base.earlier is None:
+            return self.place(first_factors(self.learner.trained, self.config.seed))
+        if (source := self.base.earlier if self.base else self.source) is not None:
+            return pretrained_weights(source, self.place)
         # Not under jit: each shape compiles once, where one program would hold a generator for each layer.
         return self.place(named_weights(GPT(self.learner.model.config, rngs=nnx.Rngs(self.config.seed))))
 
@@ -83,49 +101,14 @@ class Job:
         size = self.config.batch_size
         return placement.place_batch(self.batches.at(step, placement.own_rows(size)), size)
 
-    def validation_batches(self) -> Iterator[Batch]:
+    def validation_batches(self, source: HeldOut) -> Iterator[Batch]:
         placement, size = self.learner.placement, self.config.micro_batch_size
         return (
-            batch if placement is None else placement.place_batch(batch, size) for batch in self.validation
+            batch if placement is None else placement.place_batch(batch, size) for batch in source.batches
         )
 
     def __str__(self) -> str:
-        config, model = self.config, self.learner.model
-        shape = model.config
-        parameters = sum(math.prod(weight.shape) for weight in named_weights(model).values())
-        scaling = ", with loss scaling" if model.dtype.name == "float16" else ""
-        parts = f", in {config.accumulation_steps} parts" if config.accumulation_steps > 1 else ""
-        packing = self.batches.packing
-        packed = f", of documents that end at token {packing.end_id}" if packing else ""
-        remat = ", with rematerialisation" if config.remat else ""
-        origin = f", from {config.init_from}" if config.init_from else ""
-        rows = {
-            "device": str(current_hardware()),
-            "dtype": f"{model.dtype.name}{scaling} ({self.dtype_reason})",
-            "attention": str(self.plan).replace("\n  ", "\n" + " " * 11),
-            "bias grad": "xla" if asks_for_xla(config.implementation) else bias_grad_implementation(),
-            "mesh": self._describe_mesh(),
-            "model": f"{parameters:,} parameters: {shape.num_layers} layers, {shape.num_heads} heads, "
-            f"width {shape.width}, vocabulary {shape.vocab_size}{origin}",
-            "data": f"{', '.join(config.data)} ({name_tokenizer(self.corpus.tokenizer)}): "
-            f"{sum(map(len, self.corpus.train)):,} tokens to train on, "
-            f"{sum(map(len, self.corpus.validation)):,} held out",
-            "tokens": ("\n" + " " * 11).join(map(str, self.corpus.cached_at)),
-            "steps": f"{config.steps} of {config.batch_size} x {self.batches.length} tokens"
-            f"{packed}{parts}{remat}{', deterministic' * config.deterministic}",
-            "folder": f"{config.out}{'' if config.save else ' (no checkpoints)'}",
-        }
-        return "\n".join(f"{name:<11}{text}" for name, text in rows.items() if text)
-
-    def _describe_mesh(self) -> str:
-        if self.devices == 1:
-            return ""
-        placement, processes = self.learner.placement, jax.process_count()
-        used = 1 if placement is None else placement.mesh.size
-        text = f"{used} of {self.devices} devices" + (f" in {processes} processes" if processes > 1 else "")
-        if used < self.devices and self.config.data_parallel is None:
-            text += f" ({self.config.micro_batch_size} sequences at a time split evenly over no more)"
-        return f"{text}: {placement}" if used > 1 else text
+        return summarise(self)
 
 
 def prepare(config: TrainConfig) -> Job:
@@ -133,15 +116,16 @@ def prepare(config: TrainConfig) -> Job:
     with failing_together():
         devices = available_devices()
         dtype, dtype_reason = choose_dtype(config.dtype)
-        optimizer = make_optimizer(config, dtype)
+        make_optimizer(config, dtype)  # refuses its settings before the data is read
         source, length = open_pretrained(config.init_from, config, history) if config.init_from else (None, 0)
         shape = source.config if source else GPTConfig.from_dict(config.model)
         length = _sequence_length(config, shape, default=length or shape.context_length)
         mesh = choose_mesh(config, devices, length=length, heads=shape.num_heads)
         plan = _attention_plan(config, shape, dtype, mesh, length)
+        base = FrozenBase.of(config, source, dtype) if source and config.lora.rank else None
         tokenizer = choose_tokenizer(config, source, history)
         eos_id = own_eos(shape, source, tokenizer) if history.format_version > 1 else None
-        corpus = read_corpus(config, tokenizer, eos_id, history)  # last, since tokenising may take long
+        corpus = read_corpus(config, source, shape, tokenizer, eos_id, history)  # last: it may take long
 
     largest, checksums = zip(*gather(corpus.scan(jax.process_index(), jax.process_count())), strict=True)
     corpus = dataclasses.replace(corpus, checksum=None if None in checksums else sum(checksums))
@@ -150,49 +134,41 @@ def prepare(config: TrainConfig) -> Job:
         shape = _fit_vocabulary(shape, corpus.tokenizer, max(largest), fixed=fixed)
         end_ids = find_end_ids(config, corpus, eos_id, shape.vocab_size)
         start_ids = next((x.start_ids for x in corpus.descriptions if x and x.start_ids), ())
-        shape = dataclasses.replace(shape, eos_ids=tuple(dict.fromkeys((*shape.eos_ids, *end_ids))))
+        eos_ids = dict.fromkeys((*shape.eos_ids, *end_ids, *ends_of_turns(corpus)))
+        shape = dataclasses.replace(shape, eos_ids=tuple(eos_ids))
         if shape.bos_id is None and start_ids:
             shape = dataclasses.replace(shape, bos_id=start_ids[0])
         packing = choose_packing(corpus, end_ids, history) if config.pack_documents else None
-        batches = (TrainingBatches if history.format_version > 1 else RandomBatches)(
-            corpus.train,
-            batch_size=config.batch_size,
-            length=length,
-            seed=config.seed,
-            packing=packing,
-            size_changes=history.size_changes,
-        )
-        sampler = corpus.tokenizer if config.sample_tokens else None
-        prompt = prompt_tokens(config.prompt, sampler, corpus.train[0], shape.eos_ids) if sampler else []
+        sampling = Sampling(config, corpus, length, packing)
+        batches = sampling.training_batches(history)
+        if config.epochs is not None:
+            config = dataclasses.replace(config, steps=batches.steps_for(config.epochs))
+            check_config(config)
+        prompt = prompt_tokens(config.prompt, corpus, shape.eos_ids) if config.sample_tokens else []
 
     placement = Placement(mesh, config.context_strategy, config.fsdp)
+    options = {"implementation": config.implementation, **_attention_options(config)}
+    kept_wide = source.float32_parts if source and dtype == jnp.float16 else ()
     return Job(
         config=config,
         corpus=corpus,
         batches=batches,
-        validation=validation_batches(
-            corpus.validation,
-            batch_size=config.micro_batch_size,
-            length=length,
-            max_tokens=config.eval_tokens,
-            rows=placement.own_rows(config.micro_batch_size),
-            packing=packing,
-        ),
+        sampling=sampling,
+        validation=sampling.validation(placement.own_rows(config.micro_batch_size)),
         learner=Learner(
-            model=abstract_model(
-                shape,
-                dtype=dtype,
-                implementation=config.implementation,
-                float32_parts=source.float32_parts if source and dtype == jnp.float16 else (),
-                **_attention_options(config),
-            ),
-            optimizer=optimizer,
+            model=base.model(shape, **options)
+            if base
+            else abstract_model(shape, dtype=dtype, float32_parts=kept_wide, **options),
+            optimizer=make_optimizer(config, dtype),
             schedule=make_schedule(config),
             accumulation_steps=config.accumulation_steps,
             placement=placement if mesh.size > 1 or config.remat else None,
             remat=config.remat,
+            sparse_targets=corpus.has_chats or base is not None,  # its smaller chunks save LoRA's memory too
         ),
         source=source,
+        base=base,
+        today=history.today,
         prompt=prompt,
         plan=plan,
         dtype_reason=dtype_reason,

@@ -20,9 +20,10 @@ from .out_of_memory import VALIDATION_ADVICE, explaining_memory
 from .runs.best import BestModel, Validation
 from .runs.checkpoints import save_state
 from .runs.lock import Claim
-from .runs.metrics import MetricsLog, Row, Throughput
+from .runs.metrics import SOURCE_LOSS, MetricsLog, Row, Throughput
 from .runs.progress import ProgressDisplay
 from .runs.tensorboard import TensorBoardLog
+from .runs.weights_and_biases import WandbLog
 from .step import TrainState
 
 
@@ -52,17 +53,20 @@ class Loop:
         """Take over RUN/best. Call it before the state is on the device, since it may load those weights."""
         if self._config.save and self._validation:
             with explaining_memory(VALIDATION_ADVICE):
-                self.best.resume(self._validation_loss)
+                self.best.resume(lambda x: self._validate(x | (self._job.frozen_weights or {}))["val_loss"])
 
     def run(self, state: TrainState) -> None:
         """Train to the last step or until a signal, and save. The buffers of `state` are donated."""
         self.state = jax.block_until_ready(state._replace(copies=self._job.learner.copies_of(state.weights)))
-        config = self._config
+        config, folder = self._config, self._claim.folder
         with self._deferring_signals(), contextlib.ExitStack() as stack:
             with failing_together():
                 if is_leader():
-                    kind = TensorBoardLog if config.tensorboard else MetricsLog
-                    self._log = stack.enter_context(contextlib.closing(kind(self._claim.folder, self.step)))
+                    self._log = stack.enter_context(contextlib.closing(MetricsLog(folder, self.step)))
+                    if config.tensorboard:
+                        self._log.mirrors.append(TensorBoardLog(folder, self.step))
+                    if config.wandb:
+                        self._log.mirrors.append(WandbLog(folder, self.step, config))
             display = stack.enter_context(contextlib.closing(ProgressDisplay(self.step, config.steps)))
             stack.callback(self.best.close)
             stopped = False
@@ -84,7 +88,7 @@ class Loop:
         if self._validation and self._is_due(self._config.eval_every):
             try:
                 with explaining_memory(VALIDATION_ADVICE):
-                    row["val_loss"] = self._validation_loss(self.state.weights)
+                    row |= self._validate(self.state.whole)
             except InputError as error:
                 if jax.process_count() > 1:  # the others may be left in a collective, and could not save
                     raise
@@ -143,10 +147,16 @@ class Loop:
             self.stop_signal = signal.Signals(number)
         return {"step": step, "loss": values.pop("loss"), **values, **self.throughput.step_finished()}
 
-    def _validation_loss(self, weights: Weights) -> float:
-        results = [self._evaluate(weights, batch) for batch in self._job.validation_batches()]
-        sums, counts = zip(*jax.device_get(results), strict=True)
-        return sum(map(float, sums)) / sum(map(int, counts))
+    def _validate(self, weights: Weights) -> Row:
+        """The validation loss, and if there are several sources, each one's."""
+        losses = {}
+        for source in self._validation:
+            results = [self._evaluate(weights, batch) for batch in self._job.validation_batches(source)]
+            sums, counts = zip(*jax.device_get(results), strict=True)
+            losses[f"{SOURCE_LOSS}{source.name}"] = sum(map(float, sums)) / sum(map(int, counts))
+        total = sum(source.weight for source in self._validation)
+        mean = sum(x.weight / total * loss for x, loss in zip(self._validation, losses.values(), strict=True))
+        return {"val_loss": mean, **(losses if len(self._job.corpus.sources) > 1 else {})}
 
     def _must_pause(self) -> bool:
         config = self._config

@@ -10,7 +10,8 @@ from .config import TrainConfig
 
 STATE_ADVICE = (
     "Weights and optimizer state take 12 bytes a parameter whatever the batch. Spread them over several "
-    "devices with --fsdp, or choose a smaller model (--model.num-layers, --model.width)."
+    "devices with --fsdp, fine-tune with --lora.rank 16, which takes 2, or choose a smaller model "
+    "(--model.num-layers, --model.width)."
 )
 VALIDATION_ADVICE = (
     "That was in a validation. Raise --accumulation-steps, which also splits its batches, or turn it off "

@@ -65,6 +65,8 @@ def read_config(source: str) -> TrainConfig:
         raise too_deep
     try:
         config = _section(TrainConfig, table, prefix="")
+        if {"steps", "epochs"} <= table.keys():
+            raise InputError("Both steps and epochs set the run's length. Keep one.")
         top_keys = vars(config)
         for key in config.model:  # its other keys are checked once JAX is imported
             if key in top_keys:
@@ -91,8 +93,10 @@ def _typed(key: str, value: Any, kind: Any) -> Any:
         return value
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return _section(kind, _typed(key, value, dict), prefix=f"{key}.")
-    kind = typing.get_origin(kind) or kind
     several = value if type(value) is list else [value]
+    if typing.get_args(kind)[:1] == (float,):
+        return tuple(_typed(key, item, float) for item in several)
+    kind = typing.get_origin(kind) or kind
     if kind is tuple and all(type(item) is str for item in several):
         return tuple(several)
     if kind is float and type(value) is int and abs(value) < 2**64:

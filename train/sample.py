@@ -13,23 +13,29 @@ from jaxattn.model.weights import with_weights
 from jaxattn.text.tokenizer import Tokenizer
 
 from .config import TrainConfig, compiler_options
+from .data.chats import Conversations
+from .data.corpus import Corpus
 from .data.documents import start_ids
-from .data.token_files import Tokens
 from .optimizer import Weights
 
 _OPENING_TOKENS = 16
 
 
-def prompt_tokens(
-    prompt: str, tokenizer: Tokenizer, training_tokens: Tokens, eos_ids: tuple[int, ...]
-) -> list[int]:
-    """Those that `generate` would make of `prompt`, or without one, the opening of the first document."""
+def prompt_tokens(prompt: str, corpus: Corpus, eos_ids: tuple[int, ...]) -> list[int]:
+    """Those that `generate` would make of `prompt`; without one, a question or a document's opening."""
+    if (tokenizer := corpus.tokenizer) is None:
+        return []
     try:
+        if prompt and corpus.chat_format and (chat := corpus.chat_format.chat):
+            return chat.encode([{"role": "user", "content": prompt}], add_generation_prompt=True).tolist()
         if prompt and len(ids := tokenizer.encode(prompt, special_tokens=True)):
             return ids.tolist()
     except InputError as error:
         raise InputError(f"In the prompt: {error}") from error
-    first, *rest = training_tokens[:_OPENING_TOKENS].tolist()
+    if chats := next((x for x in (*corpus.validation, *corpus.train) if isinstance(x, Conversations)), None):
+        tokens, trained = chats.conversation(0)
+        return tokens[: trained.argmax()].tolist()
+    first, *rest = corpus.train[0][:_OPENING_TOKENS].tolist()
     return [first, *itertools.takewhile(lambda token: token not in eos_ids, rest)]
 
 

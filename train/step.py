@@ -6,6 +6,7 @@ the gradient's norm, and the decision to skip a step, are then one for all devic
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from jaxattn.model import GPT
 from jaxattn.model.backends import Context
 from jaxattn.model.block import Block, run_block
 from jaxattn.model.layers import Residual
+from jaxattn.model.lora import is_factor
 from jaxattn.model.weights import named_weights, with_weights
 from pallas_kernels.common.varying import vary_like
 
@@ -33,10 +35,16 @@ _KEEP_ATTENTION = jax.checkpoint_policies.save_only_these_names(RESIDUAL_NAME)
 
 class TrainState(NamedTuple):
     weights: Weights
-    """The float32 master copy."""
+    """The float32 master copy of those that are trained."""
     opt_state: Any
     copies: Weights | None = None
     """Some weights again, in the model's dtype. The update writes them; the model casts the others itself."""
+    frozen: Weights | None = None
+    """Under LoRA, the base, in the model's dtype."""
+
+    @property
+    def whole(self) -> Weights:
+        return (self.frozen or {}) | self.weights
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -52,12 +60,24 @@ class Learner:
     """None on the default device alone."""
     remat: bool = False
     """Keep only each block's input and attention's out and lse. It needs a placement, if on one device."""
+    sparse_targets: bool = False
+    """Many targets are ignored, as in chats."""
+
+    @functools.cached_property
+    def trained(self) -> Weights:
+        """The shapes of the weights that are trained: an adapter's if there is one, else all."""
+        shapes = named_weights(self.model)
+        return {name: shape for name, shape in shapes.items() if is_factor(name)} or shapes
+
+    @functools.cached_property
+    def frozen(self) -> Weights:
+        return {name: shape for name, shape in named_weights(self.model).items() if name not in self.trained}
 
     def train_step(
         self, state: TrainState, batch: Batch, run_key: jax.Array, step: jax.Array
     ) -> tuple[TrainState, dict[str, jax.Array]]:
         scale = state.opt_state.scale if isinstance(state.opt_state, LossScaleState) else None
-        readable = state.weights | (state.copies or {})
+        readable = state.whole | (state.copies or {})
         loss, grads = self.loss_and_grads(readable, batch, jax.random.fold_in(run_key, step), scale)
         with jax.named_scope("optimizer"):
             norm = global_norm(grads) if scale is None else global_norm(grads) / scale
@@ -73,11 +93,11 @@ class Learner:
         }
         if isinstance(opt_state, LossScaleState):
             metrics |= {"loss_scale": state.opt_state.scale, "skipped": opt_state.skipped}
-        return TrainState(weights, opt_state, copies), metrics
+        return TrainState(weights, opt_state, copies, state.frozen), metrics
 
     def copies_of(self, weights: Weights) -> Weights:
         """The 16-bit copies. None with remat, to save memory, or FSDP, which would sum 16-bit gradients."""
-        if self.remat or (self.placement is not None and self.placement.fsdp):
+        if self.frozen or self.remat or (self.placement is not None and self.placement.fsdp):
             return {}
         return {name: weights[name].astype(dtype) for name, dtype in copy_dtypes(self.model).items()}
 
@@ -100,7 +120,7 @@ class Learner:
         count = jnp.maximum(_count(batch), 1).astype(jnp.float32)
         if self.placement is None:
             return self._local_loss_and_grads(weights, batch, key, count, scale)
-        specs = self._weight_specs
+        specs = {name: self._weight_specs[name] for name in self.trained}
         replicated = [name for name, spec in specs.items() if spec == P()]
 
         def on_shard(weights: Weights, *rest: Any) -> tuple[jax.Array, Weights]:
@@ -110,7 +130,7 @@ class Learner:
             loss, sums = jax.lax.psum((loss, {name: grads[name] for name in replicated}), AXES)
             return loss, grads | sums
 
-        in_specs = (specs, BATCH_SPEC, P(), P(), P())
+        in_specs = (self._weight_specs, BATCH_SPEC, P(), P(), P())
         sharded = jax.shard_map(on_shard, mesh=self.placement.mesh, in_specs=in_specs, out_specs=(P(), specs))
         return sharded(weights, batch, key, count, scale)
 
@@ -119,9 +139,13 @@ class Learner:
     ) -> tuple[jax.Array, Weights]:
         """What this device's tokens add to the loss and to its gradient."""
         scale_or_one = 1.0 if scale is None else scale
+        trained = {name: weights[name] for name in self.trained}
+
+        def loss_sum(trained: Weights, part: Batch, key: jax.Array) -> jax.Array:
+            return self._loss_sum(weights | trained, part, key, scale_or_one / count)
 
         def of_microbatch(part: Batch, key: jax.Array) -> tuple[jax.Array, Weights]:
-            loss, grads = jax.value_and_grad(self._loss_sum)(weights, part, key, scale_or_one / count)
+            loss, grads = jax.value_and_grad(loss_sum)(trained, part, key)
             return loss / scale_or_one, widened(grads)
 
         if self.accumulation_steps == 1:
@@ -133,7 +157,7 @@ class Learner:
         # Each microbatch takes every n-th sequence, so it holds the same ones on any mesh.
         n = self.accumulation_steps
         parts = jax.tree.map(lambda rows: rows.reshape(-1, n, rows.shape[1]).swapaxes(0, 1), batch)
-        zero = vary_like((jnp.zeros(()), optax.tree.zeros_like(weights, jnp.float32)), batch)
+        zero = vary_like((jnp.zeros(()), optax.tree.zeros_like(trained, jnp.float32)), batch)
         return jax.lax.scan(accumulate, zero, (parts, jax.random.split(key, n)))[0]
 
     def _loss_sum(
@@ -147,7 +171,7 @@ class Learner:
             hidden = model.hidden_states(
                 batch.tokens, positions=batch.positions, segment_ids=batch.documents, dropout_rng=key
             )
-        return model.summed_loss(hidden, batch.targets, factor)
+        return model.summed_loss(hidden, batch.targets, factor, sparse=self.sparse_targets)
 
     def _run_shard(
         self, placement: Placement, weights: Weights, batch: Batch, key: jax.Array | None
@@ -165,7 +189,9 @@ class Learner:
                 x, _ = run_block(layer, with_weights(block, whole), x, context)
                 return Residual(x.added()) if self.remat else x  # one array to keep, not two
 
-            return (jax.checkpoint(run, policy=_KEEP_ATTENTION) if self.remat else run)(x, context), None
+            if self.remat or (self.frozen and placement.fsdp):
+                run = jax.checkpoint(run, policy=_KEEP_ATTENTION if self.remat else _all_but_gathered)
+            return run(x, context), None
 
         outside = {name: gather(name) for name in weights if not name.startswith("blocks.")}
         model = with_weights(self.model, shapes | outside)
@@ -173,10 +199,15 @@ class Learner:
         x, _ = model.forward(batch.tokens, batch.positions, backend, dropout_rng=key, run=run_gathered)
         return model, model.normalise(x)
 
-    @property
+    @functools.cached_property
     def _weight_specs(self) -> dict[str, P]:
         assert self.placement is not None
         return {name: self.placement.spec(weight.shape) for name, weight in named_weights(self.model).items()}
+
+
+def _all_but_gathered(primitive: Any, *_: Any, **__: Any) -> bool:
+    """A frozen base is sharded only to save memory, so the backward pass gathers it again."""
+    return primitive.name != "all_gather"
 
 
 def _count(batch: Batch) -> jax.Array:

@@ -16,6 +16,7 @@ from jaxattn.utils.files import destination_path
 from jaxattn.utils.terminal import quoted, say
 
 from .config import TrainConfig, flat_settings
+from .data.showing import show_data
 from .distributed.processes import failing_together, is_leader, joined, on_leader, require_same
 from .job import Job, prepare
 from .loop import Loop
@@ -29,8 +30,9 @@ from .runs.metrics import has_rows, validations
 from .sample import sample_text
 from .step import TrainState
 
+_MANY_EPOCHS = 10
 # What may differ between the processes of a run. Their data and their model are compared by content.
-_OWN = ("processes", "out", "data", "tokenizer", "init_from")
+_OWN = ("processes", "out", "data", "tokenizer", "chat_template", "init_from")
 
 
 def train(config: TrainConfig) -> None:
@@ -45,6 +47,10 @@ def train(config: TrainConfig) -> None:
         if jax.process_count() == 1:
             keep_compiled_programs()
         require_same({key: x for key, x in flat_settings(config).items() if key.split(".")[0] not in _OWN})
+        if config.show_data:
+            job = prepare(config)
+            say(f"{job}\n\n{show_data(job.sampling, job.corpus.tokenizer)}")
+            return
         if config.save:
             check_path(folder)
         # A folder in use is refused before the data is read, and bad input leaves no new folder behind.
@@ -55,11 +61,21 @@ def train(config: TrainConfig) -> None:
 
 def _train_in(claim: Claim, job: Job) -> None:
     config, tokenizer, folder = job.config, job.corpus.tokenizer, claim.folder
-    description = run_folder.describe(config, job.learner.model.config, job.corpus)
+    with failing_together():
+        adapter = job.base.record if job.base else None
+    description = run_folder.describe(config, job.learner.model.config, job.corpus, adapter, job.today)
     contents = {"tokenizer": run_folder.name_tokenizer(tokenizer), **description.train["data"]}
+    contents |= {"the base's fingerprint": adapter.fingerprint} if adapter else {}
     require_same(contents | description.config.to_dict())
     finished = on_leader(lambda: run_folder.is_finished(folder, description, tokenizer))
     say(f"{job}\n")
+    if config.epochs and config.steps <= config.optimizer.warmup_steps:
+        say(
+            f"Warning: these epochs take {config.steps} steps, which end within the warm-up. For more steps, "
+            "lower --batch-size or --sequence-length."
+        )
+    elif job.corpus.has_chats and not config.epochs and job.epochs > _MANY_EPOCHS:
+        say(f"Warning: {config.steps} steps make {job.epochs:,.0f} epochs of these chats. See --epochs.")
     with failing_together():
         if is_leader():
             claim.check()
@@ -68,15 +84,16 @@ def _train_in(claim: Claim, job: Job) -> None:
     step = on_leader(lambda: step_to_resume(folder))
 
     def record(finished: bool) -> None:
-        on_leader(lambda: run_folder.record(claim, description, tokenizer, job.source, finished=finished))
+        on_leader(lambda: run_folder.record(claim, description, job.corpus, job.source, finished=finished))
 
     if finished and not step:
         say("This run is finished, and has no checkpoints. Choose another --out to train again.")
         return
     try:
         if step == config.steps:
-            say(f"This run finished at step {step}. Raise --steps to go on, or choose another --out.")
-            weights = _state_at(step, job, folder).weights if job.prompt else {}
+            length = "--epochs" if config.epochs else "--steps"
+            say(f"This run finished at step {step}. Raise {length} to go on, or choose another --out.")
+            weights = _state_at(step, job, folder).whole if job.prompt else {}
         else:
             weights = _train_from(step, job, claim, record)
         if job.prompt:
@@ -114,12 +131,13 @@ def _train_from(step: int, job: Job, claim: Claim, record: Callable[[bool], None
             f"Stopped by {loop.stop_signal.name} at step {loop.step}. {last_checkpoint(claim.folder)}{resume}"
         )
         sys.exit(128 + loop.stop_signal)
-    return loop.state.weights
+    return loop.state.whole
 
 
 def _state_at(step: int, job: Job, folder: Path) -> TrainState:
     with explaining_memory(STATE_ADVICE):
-        return job.place(restore_state(folder, step, job.learner)) if step else job.first_state()
+        state = job.place(restore_state(folder, step, job.learner)) if step else job.first_state()
+        return state._replace(frozen=job.frozen_weights)
 
 
 def _sample(job: Job, weights: Weights) -> str:

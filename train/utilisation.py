@@ -29,9 +29,10 @@ def peak_operations(device_name: str, dtype: jnp.dtype) -> float | None:
     return next((peak * 1e12 for name, peak in _PEAKS.items() if re.fullmatch(name, device_name)), None)
 
 
-def operations_per_token(shape: GPTConfig, length: int) -> float:
-    """Of both passes: the backward one has two products for each of the forward one."""
-    return 3 * (2 * matrix_weights(shape) + attention_operations(shape, length))
+def operations_per_token(shape: GPTConfig, length: int, adapter_weights: int = 0) -> float:
+    """Of both passes. The backward one has two products for each weight, or one if that is frozen."""
+    products = (4 if adapter_weights else 6) * matrix_weights(shape) + 6 * adapter_weights
+    return products + 3 * attention_operations(shape, length)
 
 
 def matrix_weights(shape: GPTConfig) -> int:

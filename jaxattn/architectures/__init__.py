@@ -117,6 +117,12 @@ def to_transformers(config: GPTConfig, tokenizer: Values | None = None) -> tuple
     )
 
 
+def changed_arithmetic(before: GPTConfig, after: GPTConfig) -> list[str]:
+    """The options by which the same weights give other logits."""
+    old = _arithmetic(before) | {"context_length": after.context_length}
+    return [key for key, value in _arithmetic(after).items() if old[key] != value]
+
+
 def _arithmetic(config: GPTConfig) -> Values:
     """The options that decide the logits, with their defaults filled in."""
     fields = {key: value for key, value in config.to_dict().items() if key not in _NOT_COMPARED}

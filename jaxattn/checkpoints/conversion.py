@@ -39,16 +39,18 @@ def load(
     config: PathLike | None = None,
     keep_float32: bool = False,
     implementation: str | None = None,
+    adapter: PathLike | None = None,
 ) -> GPT:
     """Read a PyTorch checkpoint, a converted model or a training run as a `GPT`.
 
     Args:
-        source: A file, a folder or a Hugging Face hub id.
+        source: A file, a folder or a Hugging Face hub id. A LoRA run or a PEFT folder finds its own base.
         dtype: "float32", "bfloat16", "float16", or "auto" for the best on the current device.
             For float16 the model is checked first: overflow raises, and doubts are logged.
         config: A config.json or params.json, if there is none inside or beside the weights.
         keep_float32: In float16, keep the parts that do not fit it in float32.
         implementation: The attention family; by default the best for the device.
+        adapter: A PEFT folder or a LoRA run, to merge into `source`.
 
     Raises:
         CheckpointError: The source is damaged or unsupported, or it overflows float16.
@@ -57,7 +59,8 @@ def load(
     dispatch.Request.of(implementation)  # a wrong name is refused before any weights are read
     chosen, _ = choose_dtype(dtype)
     with checkpoint_errors():
-        conversion = plan_conversion(open_source(source, config), chosen, keep_float32=keep_float32)
+        opened = open_source(source, config) if adapter is None else open_source(adapter, config, source)
+        conversion = plan_conversion(opened, chosen, keep_float32=keep_float32)
         conversion.refuse_overflow()
         for warning in conversion.warnings:
             _log.warning("%s", warning)

@@ -3,17 +3,17 @@
 import dataclasses
 import json
 import math
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
-from jaxattn.architectures import to_transformers
+from jaxattn.architectures import changed_arithmetic, to_transformers
 from jaxattn.architectures.layout import Layout, slots
+from jaxattn.checkpoints import peft
+from jaxattn.checkpoints.adapters import Adapted
 from jaxattn.checkpoints.conversion import Conversion
+from jaxattn.checkpoints.formats.safetensors_file import write_safetensors
 from jaxattn.checkpoints.fp16.report import FP16_MAX, NEAR_LIMIT, Fp16Report, check_fp16
 from jaxattn.checkpoints.opening import CONFIG_FILE
 from jaxattn.checkpoints.source import Progress, Source, copy_values, group_by_size, no_progress
@@ -31,6 +31,7 @@ from jaxattn.utils.terminal import quoted
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 SHARD_BYTES = 2 * 10**9  # a shard is held in memory while it is written
 _OUTPUT = Output(WEIGHT_FILES, (CONFIG_FILE, "model-*-of-*.safetensors", *TOKENIZER_FILES))
+_ADAPTER_OUTPUT = Output(peft.WEIGHT_FILES[:1], (peft.CONFIG_FILE, *TOKENIZER_FILES))
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
 
 
@@ -84,14 +85,39 @@ def export(
     values, target, layout = to_transformers(config, tokenizer_json)
     values |= dict.fromkeys(("dtype", "torch_dtype"), conversion.dtype.name)
     with whole_folder(destination, _OUTPUT, force=force) as folder:
-        source.copy_tokenizer_files(folder)
+        _write_tokenizer(folder, source, tokenizer, config)
         if tokenizer is not None:
-            _pin_tokenizer(folder, tokenizer, config)
             values["tokenizer_class"] = _PLAIN_CLASS
-        merge_generation_ids(folder, config)
         write_json(folder / CONFIG_FILE, values)
         _write_weights(folder, conversion, target, layout, progress)
     return values["architectures"][0]
+
+
+def export_adapter(
+    source: Source, destination: PathLike, dtype: str = "auto", *, force: bool = False
+) -> None:
+    """Write a LoRA adapter alone, as a folder that peft loads, with the tokenizer."""
+    if not isinstance(source, Adapted):
+        raise CheckpointError("This model has no LoRA adapter. Leave --adapter out, to export all of it.")
+    tokenizer = source.tokenizer()
+    config = _with_all_eos_ids(source, tokenizer)
+    to_transformers(config)  # refuses what transformers cannot hold
+    if changed := changed_arithmetic(source.base.config, config):
+        raise CheckpointError(
+            f"The run changed its base's {changed[0]}, which a PEFT folder cannot say. Leave --adapter out."
+        )
+    with whole_folder(destination, _ADAPTER_OUTPUT, force=force) as folder:
+        _write_tokenizer(folder, source, tokenizer, config)
+        peft.write_adapter(
+            folder, source.adapter, config, float_dtype("float32" if dtype == "auto" else dtype)
+        )
+
+
+def _write_tokenizer(folder: Path, source: Source, tokenizer: Tokenizer | None, config: GPTConfig) -> None:
+    source.copy_tokenizer_files(folder)
+    if tokenizer is not None:
+        _pin_tokenizer(folder, tokenizer, config)
+    merge_generation_ids(folder, config)
 
 
 def _with_all_eos_ids(source: Source, tokenizer: Tokenizer | None) -> GPTConfig:
@@ -141,11 +167,9 @@ def _write_weights(
     weight_map: dict[str, str] = {}
     for index, names in enumerate(shards, 1):
         file = f"model-{index:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else WEIGHT_FILES[0]
-        try:
-            safetensors.numpy.save_file({n: next(tensors) for n in names}, folder / file, {"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise OSError(str(error)) from error
-        shutil.copymode(folder / CONFIG_FILE, folder / file)  # the library lets only its owner read it
+        write_safetensors(
+            folder / file, {name: next(tensors) for name in names}, mode_of=folder / CONFIG_FILE
+        )
         weight_map |= dict.fromkeys(names, file)
     if shards[1:]:
         metadata = {"total_size": sum(sizes.values())}

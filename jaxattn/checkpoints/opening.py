@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxattn.architectures import read_config, torchtitan
+from jaxattn.checkpoints import peft
+from jaxattn.checkpoints.adapters import Adapter, fingerprint, merged
 from jaxattn.checkpoints.formats.dcp import is_metadata
 from jaxattn.checkpoints.formats.detect import find_weights, read_checkpoint
 from jaxattn.checkpoints.matching import StateDict
@@ -28,6 +30,7 @@ PARAMS_FILE = "params.json"
 _HUB_WEIGHTS = (
     ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"],
     ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin"],
+    *([name, peft.CONFIG_FILE] for name in peft.WEIGHT_FILES),
     ["*.safetensors", "*.safetensors.index.json"],
     ["*.pt", "*.pth", "*.ckpt"],
 )
@@ -45,8 +48,25 @@ def checkpoint_errors() -> Iterator[None]:
 
 
 @checkpoint_errors()
-def open_source(source: PathLike, config: PathLike | None = None) -> Source:
-    """Check names, shapes and settings. The weights themselves are read later, one at a time."""
+def open_source(source: PathLike, config: PathLike | None = None, base: PathLike | None = None) -> Source:
+    """Check names, shapes and settings. The weights themselves are read later, one at a time.
+
+    An adapter comes merged into its base, which `base` may name anew.
+    """
+    found = _open(source, config)
+    if isinstance(found, Adapter | peft.PeftFolder):
+        return _with_base(found, config, base)
+    if base is not None:
+        raise CheckpointError(f"{quoted(source)} is a whole model, and no adapter to put on a base.")
+    return found
+
+
+def base_name(source: PathLike) -> str:
+    """A name by which a source is found from any working folder."""
+    return os.path.abspath(path) if os.path.exists(path := user_path(source, "base")) else os.fspath(source)
+
+
+def _open(source: PathLike, config: PathLike | None) -> Source | peft.PeftFolder:
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise CheckpointError(f"The source is {quoted(source)}. Give a file, a folder or a hub id.")
     given = None if config is None else user_path(config, "config")
@@ -55,12 +75,34 @@ def open_source(source: PathLike, config: PathLike | None = None) -> Source:
         if not os.path.exists(path):
             path = _download(source, has_config=given is not None)
         if (ours := _open_ours(path)) is None:
+            if folder := peft.adapter_folder(path):
+                return peft.PeftFolder(folder)
             return _open_foreign(find_weights(path) if path.is_dir() else path, given)
-    if given is not None:
+    if given is not None and not isinstance(ours, Adapter):
         raise CheckpointError(
             f"{quoted(source)} was written by jaxattn and has its config. Leave --config out."
         )
     return ours
+
+
+def _with_base(adapter: Adapter | peft.PeftFolder, config: PathLike | None, given: PathLike | None) -> Source:
+    if (stated := given) is None:
+        stated = adapter.record.base if isinstance(adapter, Adapter) else peft.base_of(adapter.folder)
+    cure = "Name the model that it was trained on with --base, or in Python as load(base, adapter=folder)."
+    try:
+        base = _open(stated, config)
+    except InputError as error:
+        if given is not None:
+            raise
+        raise CheckpointError(f"The adapter's base cannot be opened. {error}\n{cure}") from error
+    if isinstance(base, Adapter | peft.PeftFolder):
+        raise CheckpointError(f"The adapter's base, {quoted(stated)}, is itself an adapter. {cure}")
+    if isinstance(adapter, peft.PeftFolder):
+        return merged(base, adapter.read(base, base_name(stated)))
+    if fingerprint(base) != adapter.record.fingerprint:
+        raise CheckpointError(f"{quoted(stated)} has other weights than the adapter's base had. {cure}")
+    record = dataclasses.replace(adapter.record, base=base_name(stated))
+    return merged(base, dataclasses.replace(adapter, record=record))
 
 
 def _download(source: PathLike, *, has_config: bool) -> Path:
@@ -77,7 +119,7 @@ def _download(source: PathLike, *, has_config: bool) -> Path:
         except hub.PartlyCachedError as error:  # offline, and the cache may hold another format
             uncached = uncached or error
             continue
-        if any(any(folder.glob(pattern)) for pattern in patterns):
+        if any(any(folder.glob(pattern)) for pattern in patterns if pattern != peft.CONFIG_FILE):
             break
     else:
         raise uncached or CheckpointError(
@@ -142,6 +184,10 @@ def _open_foreign(weights: Path, given: Path | None) -> Source:
         for path in source.tokenizer_files().values()
         if files.is_lfs_pointer(next(files.read_chunks(path), b""))
     ]
+    if (weights.parent / peft.CONFIG_FILE).is_file():
+        warnings.append(
+            f"The adapter beside {quoted(weights)} is not applied. For that, name its {peft.CONFIG_FILE}."
+        )
     notes = list(source.notes)
     if contents.skipped:
         notes.append(f"Skipped what lies beside the state dict: {listed(contents.skipped)}.")

@@ -6,11 +6,13 @@ import math
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from jax.typing import DTypeLike
 
 from jaxattn.checkpoints.formats.tensor import Shape, StoredTensor
+from jaxattn.checkpoints.low_rank import LowRank
 from jaxattn.model.config import GPTConfig
 from jaxattn.text.tokenizer import TOKENIZER_FILE, TOKENIZER_FILES, Tokenizer
 
@@ -45,9 +47,14 @@ class Piece:
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """One of our weights: the source's pieces, concatenated along their rows."""
+    """One of our weights: the source's pieces, concatenated along their rows, plus any updates."""
 
     pieces: tuple[Piece, ...]
+    updates: tuple[LowRank, ...] = ()
+
+    @classmethod
+    def of(cls, name: str, values: np.ndarray) -> Self:
+        return cls((Piece(name, StoredTensor(values.dtype.name, values.shape, lambda: values)),))
 
     @property
     def shape(self) -> Shape:
@@ -59,6 +66,8 @@ class Weight:
 
     def read(self, dtype: DTypeLike) -> np.ndarray:
         """The result may be a view of a mapped file. A value too large for `dtype` becomes infinite."""
+        if self.updates:
+            return self._merged(np.dtype(dtype))
         first, *others = self.pieces
         unchanged = not (others or first.transposed or first.interleaved_head)
         if unchanged and first.stored.dtype == np.dtype(dtype).name:
@@ -69,6 +78,16 @@ class Weight:
             row += piece.shape[0]
         return whole
 
+    def _merged(self, dtype: np.dtype[Any]) -> np.ndarray:
+        stored = {piece.stored.dtype for piece in self.pieces}
+        base = Weight(self.pieces).read(stored.pop() if len(stored) == 1 else np.float32)
+        whole = np.empty(self.shape, dtype)
+        if sum(len(update.rows) for update in self.updates) < len(whole):
+            copy_values(base, whole)
+        for update in self.updates:
+            update.add(base, whole)
+        return whole
+
 
 @dataclasses.dataclass(frozen=True)
 class Source:
@@ -77,7 +96,7 @@ class Source:
     config: GPTConfig
     weights: dict[str, Weight]
     folders: tuple[Path, ...] = ()
-    """Where the model's other files may be."""
+    """Where the model's other files may be. An entry may also be one such file."""
     notes: tuple[str, ...] = ()
     """What was skipped."""
     warnings: tuple[str, ...] = ()
@@ -95,7 +114,8 @@ class Source:
 
     def tokenizer_files(self) -> dict[str, Path]:
         """By name, each from the first folder that has it."""
-        paths = (folder / name for name in TOKENIZER_FILES for folder in reversed(self.folders))
+        places = itertools.product(TOKENIZER_FILES, reversed(self.folders))
+        paths = (place if place.name == name else place / name for name, place in places)
         return {path.name: path for path in paths if path.is_file()}
 
     def tokenizer(self) -> Tokenizer | None:

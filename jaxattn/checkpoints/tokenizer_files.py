@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # it imports JAX
     from jaxattn.model.config import GPTConfig
 
 
-def load_tokenizer(source: PathLike) -> Tokenizer:
+def read_tokenizer(source: PathLike) -> Tokenizer:
     """Read a tokenizer.json, or that of a folder or a hub id, with the settings beside it."""
     if TOKENIZER_FILE not in (files := open_tokenizer_files(source, (TOKENIZER_FILE, *CONFIG_FILES))):
         raise InputError(f"{quoted(source)} has no {TOKENIZER_FILE}. Name a source with one.")

@@ -20,6 +20,8 @@ class _Arguments:
     """The folder to write. It appears whole or not at all."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """auto is bfloat16 on GPUs that have it, float16 on older GPUs, and float32 on CPUs."""
+    base: Annotated[str | None, tyro.conf.arg(metavar="SOURCE")] = None
+    """For a LoRA run or a PEFT folder, the model that it adapts; by default the one that it names."""
     config: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
     """A config.json or params.json, if there is none inside or beside the weights."""
     keep_float32: bool = False
@@ -33,16 +35,18 @@ def main(argv: list[str]) -> None:
 
     # These import JAX and Orbax, which --help should not wait for.
     from jaxattn.checkpoints import reporting
+    from jaxattn.checkpoints.adapters import base_of
     from jaxattn.checkpoints.conversion import plan_conversion
     from jaxattn.checkpoints.opening import open_source
     from jaxattn.checkpoints.store import MODEL_FILE
     from jaxattn.dtypes import choose_dtype
     from jaxattn.utils.folders import check_destination
 
-    sources = (arguments.source, arguments.config)
+    sources = (arguments.source, arguments.config, arguments.base)
     check_destination(arguments.dest, force=arguments.force, markers=(MODEL_FILE,), spare=sources)
     hide_orbax_tracebacks()
     source = open_source(*sources)
+    check_destination(arguments.dest, force=arguments.force, markers=(MODEL_FILE,), spare=[base_of(source)])
     dtype, reason = choose_dtype(arguments.dtype)
     say(reporting.describe_source(source))
     say(f"Dtype: {dtype.name} ({reason}).")

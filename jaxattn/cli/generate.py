@@ -45,6 +45,8 @@ class Arguments:
     """In float16, keep the parts that overflow, come near it or lose precision in float32."""
     tokenizer: Annotated[str | None, tyro.conf.arg(metavar="SOURCE")] = None
     """A tokenizer.json, or a folder or hub id that has one; by default the model's own."""
+    base: Annotated[str | None, tyro.conf.arg(metavar="SOURCE")] = None
+    """For a LoRA run or a PEFT folder, the model that it adapts; by default the one that it names."""
     config: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
     """A config.json or params.json, if there is none inside or beside the weights."""
 

@@ -14,13 +14,11 @@ from jaxattn.checkpoints.tokenizer_files import open_tokenizer_files
 from jaxattn.cli.generation_config import GenerationConfig
 from jaxattn.dtypes import choose_dtype
 from jaxattn.errors import InputError
-from jaxattn.inference.checks import Ids
 from jaxattn.inference.generation import Request
 from jaxattn.inference.sampling import sampling_settings
 from jaxattn.model.config import GPTConfig
-from jaxattn.text import chat
-from jaxattn.text.tokenizer import GENERATION_FILE, TOKENIZER_FILE, Tokenizer
-from jaxattn.text.tokenizer_config import Files, special_tokens
+from jaxattn.text.model_tokenizer import ModelTokenizer
+from jaxattn.text.tokenizer import GENERATION_FILE, TOKENIZER_FILE
 from jaxattn.utils.compilation_cache import keep_compiled_programs
 from jaxattn.utils.files import decode_chunks
 from jaxattn.utils.terminal import hide_orbax_tracebacks, note, printable, quoted
@@ -36,9 +34,9 @@ def generate_text(arguments: "Arguments") -> None:
     text = _checked_text(arguments)
     keep_compiled_programs()
     hide_orbax_tracebacks()
-    source = open_source(arguments.source, arguments.config)
-    tokenizer, files = _tokenizer(arguments, source)
-    request = _request(arguments, text, source, tokenizer, files)
+    source = open_source(arguments.source, arguments.config, arguments.base)
+    tokenizer = _tokenizer(arguments, source)
+    request = _request(arguments, text, source, tokenizer)
     try:
         dtype, _ = choose_dtype(arguments.dtype)
         conversion = plan_conversion(source, dtype, keep_float32=arguments.keep_float32)
@@ -74,23 +72,23 @@ def _checked_text(arguments: "Arguments") -> str:
     return text
 
 
-def _tokenizer(arguments: "Arguments", source: Source) -> tuple[Tokenizer, Files]:
+def _tokenizer(arguments: "Arguments", source: Source) -> ModelTokenizer:
     files = source.tokenizer_files()
     if arguments.tokenizer is not None:
         given = open_tokenizer_files(arguments.tokenizer)
-        files = files | given if given.keys() == {TOKENIZER_FILE} else given
+        given.pop(GENERATION_FILE, None)  # that one is the model's
+        kept = files.keys() if given.keys() == {TOKENIZER_FILE} else files.keys() & {GENERATION_FILE}
+        files = {name: files[name] for name in kept} | given
     if TOKENIZER_FILE not in files:
         raise InputError(
             f"{quoted(arguments.tokenizer or arguments.source)} has no {TOKENIZER_FILE}. Name the one that "
             "the model was trained with: --tokenizer takes that file, its folder, or a hub id such as "
             "'openai-community/gpt2'."
         )
-    return Tokenizer.from_files(files), files
+    return ModelTokenizer(files, source.config)
 
 
-def _request(
-    arguments: "Arguments", text: str, source: Source, tokenizer: Tokenizer, files: Files
-) -> Request:
+def _request(arguments: "Arguments", text: str, source: Source, tokenizer: ModelTokenizer) -> Request:
     config = source.config
     defaults = GenerationConfig(source.tokenizer_files().get(GENERATION_FILE))
     sampling = defaults.sampling(_sampling_flags(arguments))
@@ -99,47 +97,39 @@ def _request(
     if keys := defaults.not_applied():
         note(f"Warning: these keys of {defaults.origin} are not applied: {', '.join(keys)}.")
 
-    eos_ids = {*config.eos_ids, *defaults.eos_ids()}
-    if arguments.chat or not eos_ids:  # a config may know nothing of the token that ends a turn
-        eos = special_tokens(files, config).get("eos_token")
-        if eos is not None and (eos_id := tokenizer.backend.token_to_id(eos)) is not None:
-            eos_ids.add(eos_id)
-    if not eos_ids and (eos_id := tokenizer.end_of_text()) is not None:  # nanoGPT's and llm.c's name none
-        eos_ids.add(eos_id)
-
-    ids = _prompt_ids(arguments, text, config, tokenizer, files)
+    ids = _prompt_ids(arguments, text, config, tokenizer)
     most, least = arguments.max_new_tokens, arguments.min_new_tokens
     return Request.of(
         config,
         [ids],
-        defaults.max_new_tokens(ids.size, config.context_length) if most is None else most,
-        min_new_tokens=defaults.min_new_tokens(ids.size) if least is None else least,
-        eos_id=[] if arguments.ignore_eos else [token for token in eos_ids if 0 <= token < config.vocab_size],
+        defaults.max_new_tokens(len(ids), config.context_length) if most is None else most,
+        min_new_tokens=defaults.min_new_tokens(len(ids)) if least is None else least,
+        eos_id=[] if arguments.ignore_eos else tokenizer.stop_ids(chat=arguments.chat),
         vocab_size=tokenizer.vocab_size,
         **sampling,
     )
 
 
-def _prompt_ids(
-    arguments: "Arguments", text: str, config: GPTConfig, tokenizer: Tokenizer, files: Files
-) -> Ids:
+def _prompt_ids(arguments: "Arguments", text: str, config: GPTConfig, tokenizer: ModelTokenizer) -> list[int]:
     if arguments.chat:
         system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-        ids = chat.encode_chat(tokenizer, files, [*system, {"role": "user", "content": text}], config)
+        ids = tokenizer.encode_chat([*system, {"role": "user", "content": text}])
     else:
-        ids = tokenizer.encode(text, special_tokens=True)
-    if not ids.size:
+        ids = tokenizer.encode(text)
+    if not ids:
         maker = "chat template" if arguments.chat else "tokenizer"
         raise InputError(f"The {maker} makes no token of the prompt. Check it, or give another text.")
-    if ids.max() >= config.vocab_size:
+    if max(ids) >= config.vocab_size:
         raise InputError(
-            f"The prompt holds the token id {ids.max()}, and the model has {config.vocab_size} tokens. "
+            f"The prompt holds the token id {max(ids)}, and the model has {config.vocab_size} tokens. "
             "Name the model's own tokenizer with --tokenizer."
         )
     return ids
 
 
-def _print_stream(tokens: Iterator[int], tokenizer: Tokenizer, request: Request, opening: str | None) -> None:
+def _print_stream(
+    tokens: Iterator[int], tokenizer: ModelTokenizer, request: Request, opening: str | None
+) -> None:
     """Print the tokens as they come, after `opening` if they continue a text, and then their speed."""
     times = [time.perf_counter()]
     ended = False

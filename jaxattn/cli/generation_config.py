@@ -31,9 +31,6 @@ class GenerationConfig:
         self.origin = quoted(path)
         self._values = {} if path is None else read_json(path)
 
-    def eos_ids(self) -> tuple[int, ...]:
-        return Settings(self._values, self.origin).take_ids("eos_token_id")
-
     def not_applied(self) -> list[str]:
         return [key for key, off in _NOT_APPLIED.items() if self._values.get(key) not in (None, off, [], {})]
 

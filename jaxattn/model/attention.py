@@ -8,7 +8,7 @@ from flax import nnx
 from jaxattn.attention.packed import split_heads
 from jaxattn.model.backends import Context, Heads, LayerCache, WholeSequence
 from jaxattn.model.config import FUSABLE_FIELDS, GPTConfig
-from jaxattn.model.layers import DeferredBias, Linear, Norm, Precision, Stream, residual_std, subkey
+from jaxattn.model.layers import DeferredBias, Linear, Norm, Precision, Stream, project, residual_std, subkey
 from jaxattn.model.rope import Rotation, rotate
 
 
@@ -49,10 +49,10 @@ class Attention(nnx.Module):
             out, cache = self._attend_packed(x, context.rotation, backend, **options), None
         else:
             out, cache = self._attend(x, context, **options)
-        return self.output.defer_bias(out.reshape(*x.shape[:2], -1), self.implementation), cache
+        return project(self.output, out.reshape(*x.shape[:2], -1), self.implementation), cache
 
     def _attend(self, x: Stream, context: Context, **options: Any) -> tuple[Heads, LayerCache]:
-        qkv = self.qkv(x, self.implementation)
+        qkv = project(self.qkv, x, self.implementation).added(self.implementation)
         query, key, value, _ = split_heads(qkv, self.config.num_heads, self.config.kv_heads)
         if self.query_norm is not None and self.key_norm is not None:
             query, key = self.query_norm(query), self.key_norm(key)
@@ -67,9 +67,8 @@ class Attention(nnx.Module):
     ) -> Heads:
         """The fused form of `_attend`, in which the projection is never split and so never copied."""
         heads, kv_heads = self.config.num_heads, self.config.kv_heads
-        if rotation is None:
-            qkv, bias = self.qkv.defer_bias(x, self.implementation)
-        else:  # the bias is rotated too, so attention cannot add it
-            qkv, bias = rotate(self.qkv(x, self.implementation), rotation, heads + kv_heads), None
+        qkv, bias = projected = project(self.qkv, x, self.implementation)
+        if rotation is not None:  # the bias is rotated too, so attention cannot add it
+            qkv, bias = rotate(projected.added(self.implementation), rotation, heads + kv_heads), None
         with jax.named_scope("attention"):
             return backend.attend_packed(qkv, bias, heads=heads, kv_heads=kv_heads, **options)

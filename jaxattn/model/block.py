@@ -30,9 +30,17 @@ class MLP(nnx.Module):
 
     def __call__(self, x: Stream) -> DeferredBias:
         config, implementation = self.config, self.implementation
-        up = self.up.defer_bias(x, implementation)
-        inner = ops.activate(*up, config.activation, gated=config.gated_mlp, implementation=implementation)
-        return self.down.defer_bias(inner, implementation)
+
+        def finish(down: Linear, up: DeferredBias) -> DeferredBias:
+            inner = ops.activate(
+                *up, config.activation, gated=config.gated_mlp, implementation=implementation
+            )
+            return layers.project(down, inner, implementation)
+
+        up = layers.project(self.up, x, implementation)
+        if getattr(self.down, "reads_input_little", False):  # that array is a fifth of a block's memory
+            return jax.checkpoint(finish, policy=jax.checkpoint_policies.dots_saveable)(self.down, up)
+        return finish(self.down, up)
 
 
 class Block(nnx.Module):

@@ -172,10 +172,17 @@ class GPT(nnx.Module):
             )
         return self.output_layer(hidden, self.implementation, jnp.float32)
 
-    def summed_loss(self, hidden: Stream, targets: Array, factor: Array | float = 1.0) -> Array:
-        """`factor` times the cross-entropy of `logits(hidden)` in nats, summed over the targets from 0 up."""
+    def summed_loss(
+        self, hidden: Stream, targets: Array, factor: Array | float = 1.0, *, sparse: bool = False
+    ) -> Array:
+        """`factor` times the cross-entropy of `logits(hidden)` in nats, summed over the targets from 0 up.
+
+        `sparse` says that many may be below 0, so that it pays to gather the others.
+        """
         if (head := self.plain_head()) is not None:
-            return ops.cross_entropy(hidden, head, targets, factor=factor, implementation=self.implementation)
+            return ops.cross_entropy(
+                hidden, head, targets, factor=factor, sparse=sparse, implementation=self.implementation
+            )
         losses = optax.softmax_cross_entropy_with_integer_labels(self.logits(hidden), jnp.maximum(targets, 0))
         return factor * losses.sum(where=targets >= 0)
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -76,6 +77,9 @@ class Linear(nnx.Module):
     overrides `lookup`.
     """
 
+    reads_input_little = False
+    """Whether the backward pass has so little use for the input that it should compute that again."""
+
     def __init__(
         self, inputs: int, outputs: int, *, bias: bool, dtype: DTypeLike, key: Array, std: float = INIT_STD
     ) -> None:
@@ -105,6 +109,13 @@ class Linear(nnx.Module):
         weight = self.weight[...].astype(x.dtype)
         product = jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=out_dtype)
         return DeferredBias(product, _value(self.bias))
+
+
+def project(layer: Linear | Callable[[Array], Array], x: Array, implementation: str | None) -> DeferredBias:
+    """Apply a `Linear`, or any module that a user has put in its place, such as `nnx.LoRA`."""
+    if isinstance(layer, Linear):
+        return layer.defer_bias(x, implementation)
+    return DeferredBias(layer(x).astype(x.dtype), None)
 
 
 class Embedding(Linear):

@@ -5,11 +5,12 @@ nowhere else, to the multiple that tensor cores and vector loads want.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import CustomVJPPrimal
 
 from jaxattn.ops.dispatch import pass_hardware
 from pallas_kernels import reductions
@@ -17,6 +18,14 @@ from pallas_kernels.common.varying import vary_like, vary_together
 
 # Of logits; their gradient takes as much. With fewer rows, the products no longer fill the card.
 CHUNK_BYTES = 2 * 2**30
+_FEWEST_ROWS = 128  # of a chunk of gathered rows, which the kernel still takes
+
+
+class _Setting(NamedTuple):
+    implementation: str | None
+    sparse: bool
+    wants_d_hidden: bool = False
+    wants_d_head: bool = False
 
 
 @jax.named_scope("cross_entropy")
@@ -26,6 +35,7 @@ def cross_entropy(
     targets: jax.Array,
     *,
     factor: jax.Array | float = 1.0,
+    sparse: bool = False,
     implementation: str | None = None,
 ) -> jax.Array:
     """`factor` times the cross-entropy of `hidden @ head.T` in nats, summed over the targets from 0 up.
@@ -36,38 +46,57 @@ def cross_entropy(
         targets: integers [...].
         factor: a constant, such as the loss scale over the count of targets. Pass it here and do not multiply
             afterwards: the logits' gradient is rounded with it, and float16 has little range.
+        sparse: many targets may be below 0. The others are gathered, and the products run on those alone.
         implementation: the model's.
     """
-    operands = hidden.reshape(-1, hidden.shape[-1]), head.astype(jnp.float32), targets.reshape(-1)
-    return _cross_entropy(implementation, *vary_together((*operands, jnp.asarray(factor, jnp.float32))))
+    operands = hidden.reshape(-1, hidden.shape[-1]), head.astype(jnp.float32), jnp.ravel(targets)
+    return _cross_entropy(
+        _Setting(implementation, sparse), *vary_together((*operands, jnp.asarray(factor, jnp.float32)))
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _cross_entropy(
-    implementation: str | None, hidden: jax.Array, head: jax.Array, targets: jax.Array, factor: jax.Array
-) -> jax.Array:
-    return _forward(implementation, hidden, head, targets, factor)[0]  # JAX drops the gradient's products
+def _cross_entropy(setting: _Setting, *operands: jax.Array) -> jax.Array:
+    return _loss_and_gradients(setting, *operands)[0]
 
 
-def _forward(
-    implementation: str | None, hidden: jax.Array, head: jax.Array, targets: jax.Array, factor: jax.Array
+def _forward(setting: _Setting, *operands: CustomVJPPrimal) -> tuple[jax.Array, Any]:
+    setting = setting._replace(wants_d_hidden=operands[0].perturbed, wants_d_head=operands[1].perturbed)
+    return _loss_and_gradients(setting, *(operand.value for operand in operands))
+
+
+def _backward(_: _Setting, gradients: Any, d_loss: jax.Array) -> tuple[Any, ...]:
+    # Where d_loss is a constant 1, as in training, XLA drops these products.
+    return *jax.tree.map(lambda x: (x.astype(jnp.float32) * d_loss).astype(x.dtype), gradients), None, None
+
+
+_cross_entropy.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def _loss_and_gradients(
+    setting: _Setting, hidden: jax.Array, head: jax.Array, targets: jax.Array, factor: jax.Array
 ) -> tuple[jax.Array, Any]:
     rows, vocab = len(hidden), len(head)
     padded_head = jnp.pad(head.astype(hidden.dtype), ((0, -vocab % reductions.THREADS), (0, 0)))
     chunks = -(-rows * len(padded_head) * hidden.dtype.itemsize // CHUNK_BYTES)
+    if setting.sparse:  # each chunk passes over all of the head's gradient
+        chunks = max(chunks, min(4 if setting.wants_d_head else 8, rows // _FEWEST_ROWS))
 
-    def of_chunk(hidden: jax.Array, targets: jax.Array) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+    def of_chunk(hidden: jax.Array, targets: jax.Array) -> tuple[Any, Any]:
         logits = jnp.einsum("rw,vw->rv", hidden, padded_head)
         counted = targets >= 0
         factors = jnp.where(counted, factor, 0)
-        lse, d_logits = _lse_and_gradient(logits, targets, factors, vocab, implementation)
+        lse, d_logits = _lse_and_gradient(logits, targets, factors, vocab, setting.implementation)
         chosen = jnp.take_along_axis(logits, jnp.maximum(targets, 0)[:, None], axis=1)[:, 0]
         # A traced target cannot raise. Outside the vocabulary it gives NaN, never the padding's logit.
         losses = jnp.where(targets < vocab, lse - chosen.astype(jnp.float32), jnp.nan)
-        d_head = jnp.einsum("rv,rw->vw", d_logits, hidden, preferred_element_type=jnp.float32)
-        return (jnp.where(counted, losses, 0).sum(), d_head), d_logits @ padded_head
+        d_head = None
+        if setting.wants_d_head:
+            d_head = jnp.einsum("rv,rw->vw", d_logits, hidden, preferred_element_type=jnp.float32)
+        d_hidden = d_logits @ padded_head if setting.wants_d_hidden else None
+        return (jnp.where(counted, losses, 0).sum(), d_head), d_hidden
 
-    def add_chunk(sums: Any, chunk: tuple[jax.Array, jax.Array]) -> tuple[Any, jax.Array]:
+    def add_chunk(sums: Any, chunk: Any) -> tuple[Any, Any]:
         # Without the barriers XLA joins each product to the loop's slicing, and then does not tune it.
         terms, d_hidden = of_chunk(*lax.optimization_barrier(chunk))
         return jax.tree.map(jnp.add, sums, terms), lax.optimization_barrier(d_hidden)
@@ -75,18 +104,35 @@ def _forward(
     if chunks == 1:
         (loss, d_head), d_hidden = of_chunk(hidden, targets)
     else:
-        zeros = vary_like((jnp.zeros((), jnp.float32), jnp.zeros(padded_head.shape, jnp.float32)), hidden)
-        parts = _in_chunks(hidden, chunks, 0), _in_chunks(targets, chunks, -1)
-        (loss, d_head), d_hidden = lax.scan(add_chunk, zeros, parts)
-    return factor * loss, (d_hidden.reshape(-1, hidden.shape[1])[:rows], d_head[:vocab])
+        d_head = jnp.zeros(padded_head.shape, jnp.float32) if setting.wants_d_head else None
+        zeros = vary_like((jnp.zeros((), jnp.float32), d_head), hidden)
+        loop = _over_counted_rows if setting.sparse else _over_all_rows
+        (loss, d_head), d_hidden = loop(add_chunk, zeros, hidden, targets, chunks)
+    return factor * loss, (d_hidden, None if d_head is None else d_head[:vocab])
 
 
-def _backward(_: str | None, saved: Any, d_loss: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
-    d_hidden, d_head = saved  # where d_loss is a constant 1, as in training, XLA drops these products
-    return (d_hidden.astype(jnp.float32) * d_loss).astype(d_hidden.dtype), d_head * d_loss, None, None
+def _over_all_rows(add_chunk: Any, sums: Any, hidden: jax.Array, targets: jax.Array, chunks: int) -> Any:
+    sums, d_hidden = lax.scan(
+        add_chunk, sums, (_in_chunks(hidden, chunks, 0), _in_chunks(targets, chunks, -1))
+    )
+    return sums, None if d_hidden is None else d_hidden.reshape(-1, hidden.shape[1])[: len(hidden)]
 
 
-_cross_entropy.defvjp(_forward, _backward)
+def _over_counted_rows(add_chunk: Any, sums: Any, hidden: jax.Array, targets: jax.Array, chunks: int) -> Any:
+    """The loop ends with the last chunk that has a target. Each chunk's gradient takes that chunk's place."""
+    counted = targets >= 0
+    order = jnp.nonzero(counted, size=len(targets), fill_value=0)[0]
+    gathered = jnp.where(jnp.arange(len(targets)) < (count := counted.sum()), targets[order], -1)
+    parts, gathered = _in_chunks(hidden[order], chunks, 0), _in_chunks(gathered, chunks, -1)
+    has_gradient = jax.eval_shape(add_chunk, sums, (parts[0], gathered[0]))[1] is not None
+
+    def step(index: jax.Array, carry: Any) -> Any:
+        sums, d_chunk = add_chunk(carry[0], (carry[1][index], gathered[index]))
+        return sums, carry[1].at[index].set(d_chunk) if has_gradient else carry[1]
+
+    sums, parts = lax.fori_loop(0, -(-count // parts.shape[1]), step, (sums, parts))
+    d_hidden = parts.reshape(-1, hidden.shape[1])[jnp.cumsum(counted) - 1]
+    return sums, jnp.where(counted[:, None], d_hidden, 0) if has_gradient else None
 
 
 def _in_chunks(x: jax.Array, chunks: int, fill: int) -> jax.Array:

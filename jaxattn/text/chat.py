@@ -1,85 +1,168 @@
-"""A model's chat template, found and rendered as transformers does. Templates run in jinja2's sandbox."""
+"""Conversations as token ids. A message that spells a marker token stays text.
 
+To tell the template's markers from the messages', it is rendered a second time, with the first and last
+characters of every marker masked in the messages. If the two differ, the template's markers get secret names,
+and a tokenizer that knows them only by those encodes the text.
+"""
+
+import bisect
 import collections
 import contextlib
-import datetime
+import functools
+import itertools
 import json
-import re
 import uuid
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, NoReturn
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
 import numpy as np
+import tokenizers
 from numpy.typing import NDArray
 
 from jaxattn.errors import InputError
-from jaxattn.model.config import GPTConfig
+from jaxattn.text.answers import Answers, Span, any_of, probe
+from jaxattn.text.template import ChatTemplate, Messages
 from jaxattn.text.tokenizer import Tokenizer
-from jaxattn.text.tokenizer_config import SETTINGS_FILE, Files, special_tokens
-from jaxattn.utils.files import read_json, read_text
-from jaxattn.utils.terminal import quoted
 
-TEMPLATE_FILE = "chat_template.jinja"
-_MAX_TEMPLATE_BYTES = 2**20
 _PRIVATE_USE = range(0xF0000, 0xFFFFE)
 _CONVERSATIONS = ("system user", "user assistant user", "user assistant tool")  # that show a template's turns
 
-type Messages = Sequence[Mapping[str, str]]
+type Render = Callable[[Messages, dict[str, Any]], tuple[str, list[Span]]]
 
 
-def encode_chat(
-    tokenizer: Tokenizer, files: Files, messages: Messages, config: GPTConfig | None = None
-) -> NDArray[np.int32]:
-    """Encode `messages` with the generation prompt. A message that spells a marker token stays text.
+class Example(NamedTuple):
+    """A conversation to train on."""
 
-    To tell the template's markers from the messages', it is rendered a second time, with the first and last
-    characters of every marker masked in the messages.
-    """
-    text = render_chat(files, messages, config)
-    ids = tokenizer.encode(text)
-    if not (markers := _markers(tokenizer, files, config)):
-        return ids
-    pattern = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))))
-    contents = "".join(message["content"] for message in messages)
-    used = set(text + contents)
-    unused = (chr(code) for code in _PRIVATE_USE if chr(code) not in used)
-    masks = dict(zip({edge for marker in markers for edge in _edges(marker)}, unused, strict=False))
-    table = str.maketrans(masks)
-    masked = render_chat(files, [{**x, "content": x["content"].translate(table)} for x in messages], config)
-
-    own, marker_ids = [markers[marker] for marker in pattern.findall(masked)], set(markers.values())
-    found = [token for token in ids.tolist() if token in marker_ids]
-    # A tokenizer may itself pass over a marker, such as one that must stand as a word.
-    has_no_more = not pattern.search(contents) and collections.Counter(found) <= collections.Counter(own)
-    if found == own or has_no_more:
-        return ids
-    secret = uuid.uuid4().hex
-    names = {marker: f"<{secret}{token}>" for marker, token in markers.items()}
-    text = pattern.sub(lambda match: names[match[0]], masked)
-    for edge, mask in masks.items():
-        text = text.replace(mask, edge).replace(json.dumps(mask)[1:-1], json.dumps(edge)[1:-1])
-    return _renamed(tokenizer, names).encode(text)
+    ids: NDArray[np.int32]
+    trained: NDArray[np.bool_]
+    """Whether the assistant writes each token."""
+    spells_markers: bool
 
 
-def _markers(tokenizer: Tokenizer, files: Files, config: GPTConfig | None) -> dict[str, int]:
+class Chat:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, eos_ids: Collection[int] = ()) -> None:
+        self.tokenizer, self.template = tokenizer, template
+        added = tokenizer.backend.get_added_tokens_decoder()
+        self._markers = _markers(added, template)
+        self._marker, self._marker_ids = any_of(self._markers), set(self._markers.values())
+        self._edges = sorted({edge for marker in self._markers for edge in _edges(marker)})
+        self._special = any_of(text for text, index in self._markers.items() if added[index].special)
+        eos = template.tokens.get("eos_token")
+        self._stops = [text for text, index in self._markers.items() if index in eos_ids or text == eos]
+
+    def encode(self, messages: Messages, **variables: Any) -> NDArray[np.int32]:
+        """`variables` are the template's, such as add_generation_prompt and tools."""
+        return self._encode(lambda x, given: (self.template.render(x, **given), []), messages, variables).ids
+
+    def example(self, messages: Messages, **variables: Any) -> Example:
+        return self._encode(self.answers.find, messages, variables)
+
+    @functools.cached_property
+    def answers(self) -> Answers:
+        return Answers(self.template, self._markers, self._stops)
+
+    @property
+    def end_of_turn(self) -> int | None:
+        return self._markers.get(self.answers.end_of_turn or "")
+
+    def _encode(self, render: Render, messages: Messages, variables: dict[str, Any]) -> Example:
+        text, spans = render(messages, variables)
+        plain = self._example(self._plain, text, spans)
+        contents = json.dumps([messages, variables], ensure_ascii=False, default=str)
+        used = set(text + contents)
+        masks = dict(zip(self._edges, (chr(x) for x in _PRIVATE_USE if chr(x) not in used), strict=False))
+        masked = self._masked(messages, variables, str.maketrans(masks))
+        if is_masked := masked != (list(messages), variables):
+            text, spans = render(*masked)
+
+        own = [self._markers[marker] for marker in self._marker.findall(text)]
+        found = [token for token in plain.ids.tolist() if token in self._marker_ids]
+        # A tokenizer may itself pass over a marker, such as one that must stand as a word.
+        is_spelled = is_masked and self._marker.search(contents)
+        if found == own or (not is_spelled and collections.Counter(found) <= collections.Counter(own)):
+            return plain
+        names, tokenizer = self._secret
+
+        def renamed(piece: str) -> str:
+            piece = self._marker.sub(lambda match: names[match[0]], piece)
+            for edge, mask in masks.items():
+                piece = piece.replace(mask, edge).replace(json.dumps(mask)[1:-1], json.dumps(edge)[1:-1])
+            return piece
+
+        cuts = sorted({0, len(text), *(cut for span in spans for cut in span[1:])})
+        pieces = [renamed(text[start:stop]) for start, stop in itertools.pairwise(cuts)]
+        moved = dict(zip(cuts, itertools.accumulate(map(len, pieces), initial=0), strict=True))
+        spans = [Span(message, moved[start], moved[stop]) for message, start, stop in spans]
+        return self._example(tokenizer, "".join(pieces), spans)._replace(spells_markers=True)
+
+    def _masked(self, messages: Messages, variables: dict[str, Any], table: Any) -> tuple[Any, Any]:
+        """The assistant writes markers such as <think> itself, so only its special tokens are masked."""
+
+        def everywhere(text: str) -> str:
+            return text.translate(table)
+
+        def in_specials(text: str) -> str:
+            return self._special.sub(lambda match: everywhere(match[0]), text)
+
+        def masked(message: Mapping[str, Any]) -> Any:
+            mask = in_specials if message["role"] == "assistant" else everywhere
+            return {
+                key: value if key == "role" else _map_texts(mask, value) for key, value in message.items()
+            }
+
+        data = {
+            key: _map_texts(everywhere, variables[key]) for key in ("tools", "documents") if key in variables
+        }
+        return list(map(masked, messages)), variables | data
+
+    def _example(self, tokenizer: Tokenizer, text: str, spans: list[Span]) -> Example:
+        ids, offsets = tokenizer.encode_with_offsets(text)
+        trained = np.zeros(len(ids), bool)
+        for _, start, stop in spans:
+            first = bisect.bisect_right(offsets, start, key=lambda offset: offset[1])
+            # A header's marker may swallow the spaces after it.
+            first += first < len(ids) and offsets[first][0] < start and ids[first] in self._marker_ids
+            trained[first : bisect.bisect_left(offsets, stop, key=lambda offset: offset[0])] = start < stop
+        trained[:1] = False  # nothing precedes it
+        return Example(np.array(ids, np.int32), trained, spells_markers=False)
+
+    @functools.cached_property
+    def _plain(self) -> Tokenizer:
+        """A post-processor would trim the offsets of spaces."""
+        if self.tokenizer.backend.post_processor is None:
+            return self.tokenizer
+        return Tokenizer.from_json(
+            json.dumps(self.tokenizer.to_dict() | {"post_processor": None}), "The tokenizer"
+        )
+
+    @functools.cached_property
+    def _secret(self) -> tuple[dict[str, str], Tokenizer]:
+        secret = uuid.uuid4().hex
+        names = {marker: f"<{secret}{token}>" for marker, token in self._markers.items()}
+        return names, _renamed(self._plain, names)
+
+
+def _map_texts(function: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {_map_texts(function, key): _map_texts(function, inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_texts(function, inner) for inner in value]
+    return function(value) if isinstance(value, str) else value
+
+
+def _markers(added: dict[int, tokenizers.AddedToken], template: ChatTemplate) -> dict[str, int]:
     """The special tokens, and the other added ones that the template writes, unless they are plain words."""
-    written = [_find_template(files)[0], *special_tokens(files, config).values()]
+    written = [*template.sources.values(), *template.tokens.values()]
     for roles in _CONVERSATIONS:  # a template may join a marker from pieces
         with contextlib.suppress(InputError):
-            written.append(render_chat(files, [{"role": x, "content": "x"} for x in roles.split()], config))
+            written.append(template.render(probe(roles), add_generation_prompt=True))
 
     def is_written(text: str) -> bool:
         return len(text) > 1 and not text.strip().isalnum() and any(text in x for x in written)
 
     return {
         token.content: index
-        for index, token in tokenizer.backend.get_added_tokens_decoder().items()
+        for index, token in added.items()
         if token.content.strip() and (token.special or is_written(token.content))
     }
 
@@ -108,67 +191,3 @@ def _renamed(tokenizer: Tokenizer, names: dict[str, str]) -> Tokenizer:
     if model.get("unk_token") in names:
         model["unk_token"] = names[model["unk_token"]]
     return Tokenizer.from_json(json.dumps(values), "The tokenizer")
-
-
-def render_chat(files: Files, messages: Messages, config: GPTConfig | None = None) -> str:
-    """Render `messages` with the generation prompt. The text includes BOS if the model needs one."""
-    source, path = _find_template(files)
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda pattern: datetime.datetime.now().strftime(pattern)
-    values = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
-    values |= special_tokens(files, config)
-    try:
-        return environment.from_string(source).render(values)
-    except InputError:
-        raise
-    except RecursionError as error:
-        raise InputError(
-            f"The chat template in {quoted(path)} nests too deeply. Mend it, or leave --chat out."
-        ) from error
-    except Exception as error:  # a template is a program, and may fail in any way
-        line = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-        raise InputError(
-            f"The chat template in {quoted(path)} fails{line}: {str(error).rstrip('.')}. "
-            "Mend it, or leave --chat out."
-        ) from error
-
-
-def _find_template(files: Files) -> tuple[str, Path]:
-    if path := files.get(TEMPLATE_FILE):
-        return read_text(path, max_bytes=_MAX_TEMPLATE_BYTES), path
-    if path := files.get(SETTINGS_FILE):
-        found = read_json(path).get("chat_template")
-        if isinstance(found, list):
-            found = {entry.get("name"): entry.get("template") for entry in found if isinstance(entry, dict)}
-        if isinstance(found, dict):
-            found = found.get("default")
-        if isinstance(found, str):
-            return found, path
-    raise InputError(
-        f"This model has no chat template: there is no {TEMPLATE_FILE}, nor a default one in "
-        f"{SETTINGS_FILE}. Leave --chat out, or name a source that has one with --tokenizer."
-    )
-
-
-def _refuse(message: str) -> NoReturn:
-    raise InputError(f"The chat template refuses this conversation: {message}")
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """jinja2's own filter escapes HTML and sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """{% generation %} marks the assistant's words for training, and changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012  (jinja2 declares it so)
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body, lineno=line)

@@ -84,12 +84,9 @@ class Tokenizer:
 
     def encode(self, text: str, *, special_tokens: bool = False) -> NDArray[np.int32]:
         """Return the ids of `text`. `special_tokens` adds what the model puts round a prompt, such as BOS."""
-        try:
-            if self.kind == "bytes":
-                return np.frombuffer(text.encode("utf-8", "surrogateescape"), np.uint8).astype(np.int32)
-            code_points = text.encode("utf-32-le" if self.kind == "characters" else "utf-8")
-        except UnicodeEncodeError as error:
-            raise InputError(f"The text is not valid Unicode at character {error.start}.") from error
+        if self.kind == "bytes":
+            return np.frombuffer(_as_bytes(text, "utf-8", "surrogateescape"), np.uint8).astype(np.int32)
+        code_points = _as_bytes(text, "utf-32-le" if self.kind == "characters" else "utf-8")
         if self.kind == "characters":
             ids = self._ids.take(np.frombuffer(code_points, "<u4"), mode="clip")
             if ids.size and ids[first := int(ids.argmin())] < 0:
@@ -106,6 +103,17 @@ class Tokenizer:
         with _library_errors("The tokenizer cannot encode this text"):
             encodings = self.backend.encode_batch_fast(texts, add_special_tokens=special_tokens)
         return (encoding.ids for encoding in encodings)
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Return the ids, and each one's first character and the one after its last."""
+        _as_bytes(text, "utf-8")  # the library would not name that fault
+        if self.kind == "characters":
+            return self.encode(text).tolist(), [(index, index + 1) for index in range(len(text))]
+        with _library_errors("The tokenizer cannot encode this text"):
+            (encoding,) = self.backend.encode_batch(
+                [text], add_special_tokens=False
+            )  # it lets other threads run
+        return encoding.ids, encoding.offsets
 
     def decode(self, ids: Iterable[int] | NDArray[Any]) -> str:
         """Return the text of `ids`. An id that is no token, as in a padded vocabulary, gives nothing."""
@@ -156,6 +164,13 @@ def whole_json(backend: tokenizers.Tokenizer) -> str:
                 f"Give each token an id of its own in its {TOKENIZER_FILE}."
             )
     return backend.to_str()
+
+
+def _as_bytes(text: str, encoding: str, errors: str = "strict") -> bytes:
+    try:
+        return text.encode(encoding, errors)
+    except UnicodeEncodeError as error:
+        raise InputError(f"The text is not valid Unicode at character {error.start}.") from error
 
 
 def _parse(text: str, what: str) -> tokenizers.Tokenizer:

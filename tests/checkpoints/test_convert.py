@@ -23,7 +23,7 @@ from jaxattn.checkpoints.opening import open_source
 from jaxattn.checkpoints.source import copy_values
 from jaxattn.checkpoints.store import models, runs
 from jaxattn.checkpoints.store.models import orbax_alias
-from jaxattn.checkpoints.tokenizer_files import load_tokenizer
+from jaxattn.checkpoints.tokenizer_files import read_tokenizer
 from jaxattn.cli import convert, export, main
 from jaxattn.dtypes import choose_dtype
 from jaxattn.errors import InputError
@@ -221,7 +221,7 @@ def test_what_is_no_usable_path_is_our_error(model, tmp_path):
         with pytest.raises(CheckpointError, match="config"):
             jaxattn.load(source_of(CASE), config=config)
     with pytest.raises(InputError, match="does not exist"):
-        load_tokenizer("~nobody-here/tokenizer.json")
+        read_tokenizer("~nobody-here/tokenizer.json")
 
 
 def test_save_takes_a_tokenizer_from_a_folder_and_from_the_one_that_it_replaces(model, tmp_path):

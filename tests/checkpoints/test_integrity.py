@@ -14,7 +14,7 @@ import jaxattn
 from jaxattn import CheckpointError, InputError
 from jaxattn.checkpoints.opening import open_source
 from jaxattn.checkpoints.store import models, runs
-from jaxattn.checkpoints.tokenizer_files import load_tokenizer
+from jaxattn.checkpoints.tokenizer_files import read_tokenizer
 from jaxattn.cli import main
 from jaxattn.model.weights import named_weights
 from jaxattn.text.tokenizer import Tokenizer
@@ -91,12 +91,12 @@ def swap_two_ids(path):
 
 
 def test_a_models_tokenizer_is_verified_when_it_is_named_alone(stored, model, tmp_path, capsys):
-    assert load_tokenizer(stored) == Tokenizer.for_bytes()
+    assert read_tokenizer(stored) == Tokenizer.for_bytes()
     swap_two_ids(stored / "tokenizer.json")
     message = "'tokenizer.json' has changed since it was written"
     for source in (stored, stored / "tokenizer.json"):
         with pytest.raises(CheckpointError, match=message):
-            load_tokenizer(source)
+            read_tokenizer(source)
         with pytest.raises(CheckpointError, match=message):
             jaxattn.save(model, tmp_path / "new", tokenizer=source)
     with pytest.raises(InputError, match=message):
@@ -117,7 +117,7 @@ def test_a_run_whose_config_or_tokenizer_has_changed_is_refused(name, tmp_path):
     else:
         swap_two_ids(folder / name)
         with pytest.raises(CheckpointError, match=r"remove its entry from run\.json"):
-            load_tokenizer(folder)
+            read_tokenizer(folder)
     with pytest.raises(CheckpointError, match=f"{name}' has changed since it was written"):
         open_source(folder)
     edit_json(folder / "run.json", description_crc32=DROP, files=DROP)

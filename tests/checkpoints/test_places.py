@@ -11,7 +11,7 @@ import pytest
 
 import jaxattn
 from jaxattn.checkpoints.opening import open_source
-from jaxattn.checkpoints.tokenizer_files import load_tokenizer, open_tokenizer_files
+from jaxattn.checkpoints.tokenizer_files import open_tokenizer_files, read_tokenizer
 from jaxattn.cli import main
 from jaxattn.errors import CheckpointError, InputError
 from tests.checkpoints.samples import CASES
@@ -140,7 +140,7 @@ def test_a_hub_repository_with_none_of_the_files_says_what_it_lacks(tmp_path, mo
     with pytest.raises(CheckpointError, match="'someone/model-GGUF' has no safetensors"):
         open_source("someone/model-GGUF")
     with pytest.raises(InputError, match=r"'someone/model-GGUF' has no tokenizer\.json"):
-        load_tokenizer("someone/model-GGUF")
+        read_tokenizer("someone/model-GGUF")
     assert open_tokenizer_files("someone/model-GGUF") == {}
 
 

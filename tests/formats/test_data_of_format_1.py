@@ -52,5 +52,5 @@ def test_a_run_goes_on_with_the_batches_that_it_would_have_had(name, tmp_path):
     description = run_folder.describe(job.config, job.learner.model.config, job.corpus)
     assert not run_folder.is_finished(run.folder, description, job.corpus.tokenizer)
     with lock.hold(run.folder) as marker:
-        run_folder.record(lock.Claim(run.folder, marker), description, None, None, finished=False)
+        run_folder.record(lock.Claim(run.folder, marker), description, job.corpus, None, finished=False)
     assert runs.read_run(run.folder).format_version == 1

@@ -72,7 +72,9 @@ def test_a_run_resumes_to_its_recorded_losses(name, enter_copy):
     rounding = 5e-3 if "float16" in name else 1e-4
     for row, recorded in zip(metrics_of(Path("run")), expected["rows"], strict=True):
         for key in recorded.keys() - {"grad_norm"}:
-            tolerance = {"loss": rounding, "val_loss": rounding, "learning_rate": 1e-5}.get(key, 0)
+            tolerance = {"loss": rounding, "val_loss": rounding, "learning_rate": 1e-5}.get(
+                key.split("/")[0], 0
+            )
             assert row[key] == pytest.approx(recorded[key], rel=tolerance, abs=0), (row["step"], key)
 
 

@@ -41,6 +41,14 @@ def test_version_2_also_knows_what_starts_and_ends_its_documents():
     }
 
 
+def test_a_file_of_chats_knows_its_conversations_and_what_is_trained_on():
+    corpus = load_corpus(str(SAMPLES / "tokens-v2-chats.jtok"), None, 0.0)
+    (chats,) = corpus.train
+    found = [(ids.tolist(), trained.tolist()) for ids, trained in map(chats.conversation, range(2))]
+    assert found == [([97, 98, 99, 0], [False, False, True, True]), ([100, 101, 0], [False, True, True])]
+    assert (len(chats), corpus.scan()[0]) == (7, 101)
+
+
 def test_a_newer_version_is_refused(tmp_path):
     data = bytearray((SAMPLES / f"tokens-v{FORMAT_VERSION}.jtok").read_bytes())
     data[16] += 1

@@ -8,7 +8,7 @@ import tokenizers
 from tokenizers import decoders
 
 from jaxattn.errors import InputError
-from jaxattn.text.chat import render_chat
+from jaxattn.text.template import ChatTemplate
 from jaxattn.text.tokenizer import Tokenizer
 
 ANSWER = json.loads(Path(__file__).with_name("answers.json").read_bytes())["template"]
@@ -47,6 +47,10 @@ def test_a_character_of_several_bytes_comes_with_its_last():
     assert list(ids) == [ord("b")]
 
 
+def render_chat(files, messages):
+    return ChatTemplate.find(files).render(messages, add_generation_prompt=True)
+
+
 def files_with(folder, **contents):
     names = {
         "jinja": "chat_template.jinja",
@@ -80,7 +84,6 @@ def test_a_message_is_no_template(tmp_path):
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        ({"config": {}}, "no chat template"),
         ({"jinja": b"\n{% if %}"}, r"chat_template\.jinja' fails at line 2"),
         ({"jinja": b"{{ raise_exception('No system role') }}"}, "refuses this conversation: No system role"),
         ({"jinja": b"{{ messages.__class__.__name__ }}"}, "unsafe"),

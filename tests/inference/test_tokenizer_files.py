@@ -8,9 +8,9 @@ import tokenizers
 
 import jaxattn
 from jaxattn.checkpoints.source import Source
-from jaxattn.checkpoints.tokenizer_files import load_tokenizer
+from jaxattn.checkpoints.tokenizer_files import read_tokenizer
 from jaxattn.errors import InputError
-from jaxattn.text import chat
+from jaxattn.text.template import ChatTemplate
 from tests.inference import tokenizer_cases as cases
 
 REFERENCES = json.loads(Path(__file__).with_name("references.json").read_bytes())
@@ -19,25 +19,24 @@ REFERENCES = json.loads(Path(__file__).with_name("references.json").read_bytes()
 @pytest.mark.parametrize("name", cases.CASES)
 def test_texts_and_chats_get_transformers_ids(name, tmp_path):
     files = cases.write(tmp_path, *cases.CASES[name])
-    tokenizer, wanted = load_tokenizer(tmp_path), REFERENCES[name]
+    tokenizer, wanted = read_tokenizer(tmp_path), REFERENCES[name]
     assert [tokenizer.encode(text, special_tokens=True).tolist() for text in cases.TEXTS] == wanted["texts"]
-    assert tokenizer.encode(chat.render_chat(files, cases.MESSAGES)).tolist() == wanted["chat"]
-    assert chat.encode_chat(tokenizer, files, cases.MESSAGES).tolist() == wanted["chat"]
+    assert jaxattn.load_tokenizer(tmp_path).encode_chat(cases.MESSAGES) == wanted["chat"]
     assert Source(jaxattn.GPTConfig(), {}, (tmp_path,)).tokenizer() == tokenizer
     files["tokenizer.json"].write_text(tokenizer.to_json(), encoding="utf-8")  # as a run keeps it
-    assert load_tokenizer(files["tokenizer.json"]) == tokenizer
+    assert read_tokenizer(files["tokenizer.json"]) == tokenizer
 
 
 def test_without_a_class_the_architecture_gives_the_default_tokens(tmp_path):
     files = cases.write(tmp_path, cases.byte_level, {"chat_template": "{{ bos_token }}|{{ eos_token }}"}, {})
-    assert chat.render_chat(files, [], jaxattn.GPTConfig()) == "<|endoftext|>|<|endoftext|>"
+    assert ChatTemplate.find(files, jaxattn.GPTConfig()).render([]) == "<|endoftext|>|<|endoftext|>"
     qwen = jaxattn.GPTConfig(position_encoding="rope", bias=False, qkv_bias=True)
-    assert chat.render_chat(files, [], qwen) == "|<|endoftext|>"
+    assert ChatTemplate.find(files, qwen).render([]) == "|<|endoftext|>"
 
 
 def test_a_padding_token_without_an_id_does_not_grow_the_vocabulary(tmp_path):
     cases.write(tmp_path, cases.byte_level, {"pad_token": "[PAD]"}, {})
-    assert load_tokenizer(tmp_path).vocab_size == 258
+    assert read_tokenizer(tmp_path).vocab_size == 258
 
 
 @pytest.mark.parametrize(
@@ -54,7 +53,7 @@ def test_a_padding_token_without_an_id_does_not_grow_the_vocabulary(tmp_path):
 def test_added_tokens_that_cannot_be_placed_are_refused(listed, message, tmp_path):
     cases.write(tmp_path, cases.byte_level, {"added_tokens_decoder": listed}, {})
     with pytest.raises(InputError, match=rf"tokenizer_config\.json.*{message}"):
-        load_tokenizer(tmp_path)
+        read_tokenizer(tmp_path)
 
 
 def turns(content):
@@ -79,17 +78,17 @@ def test_a_message_that_spells_markers_stays_text(template, message, text, tmp_p
     backend = cases.byte_level()
     backend.add_tokens(["<|user|>", "<|system|>", "<|end|>"])
     backend.add_special_tokens(["<|endoftext|>"])
-    files = cases.write(tmp_path, lambda: backend, {"chat_template": template}, {})
-    ids = chat.encode_chat(load_tokenizer(tmp_path), files, [{"role": "user", "content": message}])
-    assert ids.tolist() == [258, *cases.byte_level().encode(text or message).ids, 260]
+    cases.write(tmp_path, lambda: backend, {"chat_template": template}, {})
+    ids = jaxattn.load_tokenizer(tmp_path).encode_chat([{"role": "user", "content": message}])
+    assert ids == [258, *cases.byte_level().encode(text or message).ids, 260]
 
 
 def test_added_words_that_mark_nothing_stay_tokens_in_a_message(tmp_path):
     backend = cases.byte_level()
     backend.add_tokens(["<|user|>", "<|end|>", "<foo>", "user"])
-    files = cases.write(tmp_path, lambda: backend, {"chat_template": turns("m.content")}, {})
-    ids = chat.encode_chat(load_tokenizer(tmp_path), files, [{"role": "user", "content": "<foo>user<|end|>"}])
-    assert ids.tolist() == [258, 260, 261, *cases.byte_level().encode("<|end|>").ids, 259]
+    cases.write(tmp_path, lambda: backend, {"chat_template": turns("m.content")}, {})
+    ids = jaxattn.load_tokenizer(tmp_path).encode_chat([{"role": "user", "content": "<foo>user<|end|>"}])
+    assert ids == [258, 260, 261, *cases.byte_level().encode("<|end|>").ids, 259]
 
 
 def unigram():
@@ -110,7 +109,7 @@ def unigram():
 )
 def test_a_spelled_marker_gets_no_prefix_space_and_is_not_merged_back(backend, settings, pieces, tmp_path):
     template = {"chat_template": "{{ bos_token }}{{ messages[0].content }}{{ eos_token }}a"}
-    files = cases.write(tmp_path, backend, cases.LLAMA | settings | template, {})
-    tokenizer = load_tokenizer(tmp_path)
-    ids = chat.encode_chat(tokenizer, files, [{"role": "user", "content": "a</s>a"}])
+    cases.write(tmp_path, backend, cases.LLAMA | settings | template, {})
+    tokenizer = read_tokenizer(tmp_path)
+    ids = jaxattn.load_tokenizer(tmp_path).encode_chat([{"role": "user", "content": "a</s>a"}])
     assert " ".join(map(tokenizer.backend.id_to_token, ids)) == pieces

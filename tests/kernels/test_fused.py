@@ -202,6 +202,36 @@ def test_cross_entropy(kernels, monkeypatch, rows, vocab, dtype, chunks):
     assert not gradients[0][1].any()
 
 
+@pytest.mark.parametrize(("rows", "vocab", "dtype"), [(20, 65, F32), on_gpu(2500, 50257, BF16)], ids=str)
+@pytest.mark.parametrize("share", [0, 0.3, 1])
+def test_gathering_the_targets_that_count_changes_nothing_and_skips_the_rest(
+    monkeypatch, rows, vocab, dtype, share
+):
+    monkeypatch.setattr(loss_module, "_FEWEST_ROWS", min(rows // 4, 128))
+    (hidden, head), targets = loss_operands(rows, vocab, dtype)
+    targets = np.where(np.random.default_rng(1).random(rows) < share, np.maximum(targets, 0), -1)
+    exact_loss, exact_gradients = in_float64(exact_cross_entropy(targets), (hidden, head), 1.0)
+    chunks, passes = [], loss_module._lse_and_gradient
+
+    def counting(logits, *rest):
+        jax.debug.callback(lambda: chunks.append(len(logits)))
+        return passes(logits, *rest)
+
+    monkeypatch.setattr(loss_module, "_lse_and_gradient", counting)
+    for wanted in ((0,), (0, 1)):
+        chunks.clear()
+        ours = jax.value_and_grad(lambda *x: ops.cross_entropy(*x, targets, sparse=True), wanted)
+        loss, gradients = jax.jit(ours)(hidden, head)
+        np.testing.assert_allclose(loss, exact_loss, rtol=1e-6)
+        for got, exact in zip(gradients, exact_gradients, strict=False):
+            error = np.linalg.norm(np.asarray(got, np.float64) - exact)
+            assert error <= max(float(jnp.finfo(dtype).eps), 1e-5) * np.linalg.norm(exact)
+        jax.effects_barrier()
+        assert sum(chunks[:-1]) < (targets >= 0).sum() <= sum(chunks) or chunks == [] == [
+            *targets[targets >= 0]
+        ]
+
+
 def test_cross_entropy_of_extreme_logits(kernels):
     """Far below 0 in one row, and far apart in the other."""
     head = jnp.ones((200, 1)).at[7].set(1.5)

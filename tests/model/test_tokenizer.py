@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from jaxattn.checkpoints.tokenizer_files import load_tokenizer
+from jaxattn.checkpoints.tokenizer_files import read_tokenizer
 from jaxattn.errors import InputError
 from jaxattn.text.tokenizer import Tokenizer
 
@@ -41,7 +41,7 @@ def subwords():
 def test_a_saved_tokenizer_is_an_ordinary_one(make, kind, tmp_path):
     (original := make()).backend.save(str(tmp_path / "tokenizer.json"))
     loaded, theirs = (
-        load_tokenizer(tmp_path),
+        read_tokenizer(tmp_path),
         tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")),
     )
     assert (loaded, loaded.kind, loaded.vocab_size) == (original, kind, theirs.get_vocab_size())
@@ -99,17 +99,17 @@ def test_two_tokens_with_one_id_encode_but_are_not_stored():
 def test_files_as_people_save_them(tmp_path):
     path = tmp_path / "tokenizer.json"
     with pytest.raises(InputError, match=r"has no tokenizer\.json"):
-        load_tokenizer(tmp_path)
+        read_tokenizer(tmp_path)
     for encoding in ("utf-8-sig", "utf-16"):
         path.write_text(Tokenizer.for_bytes().backend.to_str(pretty=True), encoding, newline="\r\n")
-        assert load_tokenizer(path).kind == "bytes"
+        assert read_tokenizer(path).kind == "bytes"
     for text, message in {"": "is empty", "{,}": "at column 2", "[" * 101 + "]" * 101: "100 levels"}.items():
         path.write_text(text)
         with pytest.raises(InputError, match=message):
-            load_tokenizer(path)
+            read_tokenizer(path)
     os.truncate(path, 100 * 2**20 + 1)
     with pytest.raises(InputError, match="larger than 100 MiB"):
-        load_tokenizer(path)
+        read_tokenizer(path)
     path.write_text("{}")
     with pytest.raises(InputError, match="cannot be read as"):
-        load_tokenizer(path)
+        read_tokenizer(path)

@@ -8,6 +8,9 @@ from tokenizers import models, pre_tokenizers, processors
 
 import jaxattn
 from jaxattn_train.command import parse_arguments
+from jaxattn_train.data.batches import TrainingBatches
+from jaxattn_train.data.sampling import validation_batches
+from jaxattn_train.data.windows import TextSequences
 from jaxattn_train.job import prepare
 from tests.train.tiny import as_users_run_it
 
@@ -43,6 +46,14 @@ def write_rows(path, texts):
 def job_of(run, *flags):
     with as_users_run_it():
         return prepare(parse_arguments([str(word) for word in (run.config, "--out", run.folder, *flags)]))
+
+
+def text_batches(shards, *, batch_size, **options):
+    return TrainingBatches(TextSequences(shards, **options), batch_size=batch_size)
+
+
+def held_out_batches(shards, *, length, packing=None, **options):
+    return validation_batches(TextSequences(shards, length=length, seed=0, packing=packing), **options)
 
 
 def tokens_of(shards):

@@ -23,7 +23,7 @@ from tests.train.tiny import command, signal_at
 @contextlib.contextmanager
 def validating(*losses):
     """The validations give these losses, and there are just as many."""
-    with mock.patch.object(loop.Loop, "_validation_loss", side_effect=losses) as validate:
+    with mock.patch.object(loop.Loop, "_validate", side_effect=[{"val_loss": x} for x in losses]) as validate:
         yield
     assert validate.call_count == len(losses)
 

@@ -26,7 +26,7 @@ def test_a_right_argument_keeps_its_control_characters():
 
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_is_valid(name):
-    config = parse_arguments([name])
+    config = parse_arguments([name, *["--init-from", "model"] * (name == "lora")])
     assert config.optimizer.warmup_steps < config.steps
     assert GPTConfig.from_dict(config.model).head_size in (32, 64)
 

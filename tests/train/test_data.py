@@ -14,10 +14,11 @@ from jaxattn.errors import InputError
 from jaxattn.text.tokenizer import Tokenizer
 from jaxattn_train.command import parse_arguments
 from jaxattn_train.data import rows as row_limits
-from jaxattn_train.data.batches import IGNORED, TrainingBatches, validation_batches
+from jaxattn_train.data.batches import IGNORED
 from jaxattn_train.data.corpus import load_corpus
 from jaxattn_train.data.token_files import WRITING_TOKENS
 from jaxattn_train.job import prepare
+from tests.train.jobs import held_out_batches, text_batches
 from tests.train.tiny import as_users_run_it, write_llmc
 
 
@@ -306,7 +307,7 @@ def test_the_default_text_is_english_without_tables_or_rules():
 
 def test_a_batch_depends_on_the_seed_and_the_step_alone():
     def batches(seed):
-        return TrainingBatches([np.arange(10_000)], batch_size=4, length=8, seed=seed)
+        return text_batches([np.arange(10_000)], batch_size=4, length=8, seed=seed)
 
     used = batches(0)
     earlier = [used.at(step).tokens.tolist() for step in range(5)]
@@ -317,7 +318,7 @@ def test_a_batch_depends_on_the_seed_and_the_step_alone():
 
 def test_validation_counts_each_target_once_in_batches_of_one_shape():
     shards = [np.arange(11), np.arange(1), np.arange(100, 105)]
-    batches = validation_batches(shards, batch_size=3, length=4, max_tokens=1000)
+    batches = held_out_batches(shards, batch_size=3, length=4, max_tokens=1000)
     assert [batch.tokens.shape for batch in batches] == [(3, 4), (3, 4)]
     tokens, targets = (np.concatenate([batch[i] for batch in batches]) for i in range(2))
     assert targets[targets != IGNORED].tolist() == [*range(1, 11), *range(101, 105)]
@@ -325,6 +326,6 @@ def test_validation_counts_each_target_once_in_batches_of_one_shape():
 
 
 def test_a_limited_validation_is_spread_over_the_data():
-    (batch,) = validation_batches([np.arange(401)], batch_size=4, length=4, max_tokens=16)
+    (batch,) = held_out_batches([np.arange(401)], batch_size=4, length=4, max_tokens=16)
     assert batch.tokens[:, 0].tolist() == [0, 100, 200, 300]
-    assert validation_batches([np.arange(401)], batch_size=4, length=4, max_tokens=0) == []
+    assert held_out_batches([np.arange(401)], batch_size=4, length=4, max_tokens=0) == []

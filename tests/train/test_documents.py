@@ -107,12 +107,15 @@ def test_packed_targets_are_those_of_the_documents_apart(run, rows, start):
     opening = [] if start is None else [start]
     documents = [*opening, A, B, C, TEXT_END], [*opening, B, A, TEXT_END]
     wanted = {pair for ids in documents for pair in itertools.pairwise(ids)}
-    for batch in (job.training_batch(1), job.validation[0]):
+    for batch in (job.training_batch(1), job.validation[0].batches[0]):
         counted = batch.targets != IGNORED
         assert set(zip(batch.tokens[counted], batch.targets[counted], strict=True)) == wanted
         within = batch.documents[:, :-1] == batch.documents[:, 1:]
         assert within[counted[:, :-1]].all()
-    assert job.validation[0].positions[0, : len(documents[0]) + 1].tolist() == [*range(len(documents[0])), 0]
+    assert job.validation[0].batches[0].positions[0, : len(documents[0]) + 1].tolist() == [
+        *range(len(documents[0])),
+        0,
+    ]
 
 
 def test_a_validation_without_any_target_is_none(run, rows):

@@ -6,9 +6,9 @@ import random
 import numpy as np
 import pytest
 
-from jaxattn_train.data.batches import IGNORED, TrainingBatches
+from jaxattn_train.data.batches import IGNORED
 from jaxattn_train.runs import lock, run_folder
-from tests.train.jobs import job_of
+from tests.train.jobs import job_of, text_batches
 
 
 def sequences(batches, first_step=1):
@@ -33,13 +33,13 @@ def test_each_epoch_has_every_target_once(seed):
     length, sizes = draw.randint(1, 9), [draw.randint(10, 60), *(draw.randint(1, 20) for _ in range(3))]
     shards = [100 * number + np.arange(size) for number, size in enumerate(sizes)]
     wanted = [token for shard in shards for token in shard[1:].tolist()]
-    stream = sequences(TrainingBatches(shards, batch_size=draw.randint(1, 7), length=length, seed=seed))
+    stream = sequences(text_batches(shards, batch_size=draw.randint(1, 7), length=length, seed=seed))
     for _ in range(4):
         assert sorted(itertools.chain(*epoch(stream, len(wanted)))) == wanted
 
 
 def test_epochs_are_well_mixed_and_cut_at_other_places():
-    stream = sequences(TrainingBatches([np.arange(64_001)], batch_size=100, length=64, seed=0))
+    stream = sequences(text_batches([np.arange(64_001)], batch_size=100, length=64, seed=0))
     starts = [np.array([row[0] for row in epoch(stream, 64_000)]) for _ in range(4)]
     assert len(starts[0]) == 1000
     assert len({int(np.median(x % 64)) for x in starts}) > 2
@@ -56,7 +56,7 @@ def test_a_trillion_tokens_are_shuffled_without_a_table():
         def __getitem__(self, part):
             return np.arange(part.start, part.stop) // 1000
 
-    tokens = TrainingBatches([Counting()], batch_size=256, length=2, seed=0).at(2**31 - 1).tokens
+    tokens = text_batches([Counting()], batch_size=256, length=2, seed=0).at(2**31 - 1).tokens
     assert np.histogram(tokens[:, 0], bins=4, range=(0, 10**9))[0].min() > 40
 
 
@@ -70,7 +70,7 @@ def test_an_epoch_goes_on_where_it_was_when_the_batch_size_changes(finished):
     job = job_of(finished, "--data", finished.text, "--batch-size", 2)
     description = run_folder.describe(job.config, job.learner.model.config, job.corpus)
     with lock.hold(finished.folder) as marker:
-        run_folder.record(lock.Claim(finished.folder, marker), description, None, None, finished=False)
+        run_folder.record(lock.Claim(finished.folder, marker), description, job.corpus, None, finished=False)
     (finished.folder / "checkpoints" / "21").mkdir()
     assert rows([22], "--batch-size", 2) == unchanged[2:4]
     assert rows([22], "--batch-size", 8) == unchanged[2:10]

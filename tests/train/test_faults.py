@@ -53,7 +53,7 @@ def test_each_signal_saves_first_and_the_run_resumes_to_the_bit(fresh, unbroken)
         assert "Stopped by SIGINT at step 2. The checkpoint of step 2 is kept" in fresh.train(status=130).out
     with before(runs, "seal_step", sending(signal.SIGTERM, signal.SIGINT)):  # a save that was due anyway
         assert "Stopped by SIGTERM at step 5" in fresh.train(status=143).out
-    with before(loop.Loop, "_validation_loss", sending(signal.SIGTERM)):
+    with before(loop.Loop, "_validate", sending(signal.SIGTERM)):
         fresh.train("--save-every", 0, status=143)
     assert fresh.checkpoints() == ["10", "5"]
     with signal_at(19, signal.SIGTERM), before(trainer, "sample_text", raising(AssertionError())):
@@ -238,7 +238,7 @@ def test_a_run_whose_folder_was_replaced_writes_nothing_into_the_new_one(finishe
     [
         (loop, "compile_step", "raise --accumulation-steps (now 2)", 20),
         (loop.Loop, "_read_row", "add --remat; or lower --batch-size (now 4)", 20),
-        (loop.Loop, "_validation_loss", "--eval-tokens 0", 21),
+        (loop.Loop, "_validate", "--eval-tokens 0", 21),
         (trainer, "sample_text", "--sample-tokens 0", 21),
     ],
 )

@@ -9,10 +9,10 @@ import pytest
 import jaxattn
 from jaxattn.errors import InputError
 from jaxattn_train.command import parse_arguments
-from jaxattn_train.data.batches import TrainingBatches, validation_batches
 from jaxattn_train.data.corpus import Corpus
 from jaxattn_train.data.documents import Packing
 from jaxattn_train.distributed.mesh import choose_mesh
+from tests.train.jobs import held_out_batches, text_batches
 from tests.train.tiny import TinyRun, as_users_run_it
 
 
@@ -65,10 +65,10 @@ def test_the_command_refuses_before_anything_is_written(run, flags, message):
 
 def test_processes_read_their_own_rows_of_the_same_batches():
     shards, halves = [np.arange(41) % 7], (slice(0, 2), slice(2, 4))
-    training = TrainingBatches(shards, batch_size=4, length=8, seed=0, packing=Packing(3))
+    training = text_batches(shards, batch_size=4, length=8, seed=0, packing=Packing(3))
 
     def batches(rows):
-        held_out = validation_batches(
+        held_out = held_out_batches(
             shards, batch_size=4, length=8, max_tokens=99, rows=rows, packing=Packing(3)
         )
         return [training.at(1, rows), *held_out]

@@ -65,7 +65,12 @@ def compile_training_step(words):
     with mock.patch.object(jobs, "available_devices", return_value=absent_gpu.devices("T4")):
         job = jobs.prepare(parse_arguments([*map(str, words), "--eval-tokens", "0", "--sample-tokens", "0"]))
     ids = Shape((job.config.batch_size, job.batches.length), jnp.int32)
-    arguments = state_shapes(job.learner), Batch(ids, ids), Shape((2,), jnp.uint32), Shape((), jnp.int32)
+    arguments = (
+        state_shapes(job.learner),
+        Batch(*[ids] * (4 if job.corpus.has_chats else 2)),
+        Shape((2,), jnp.uint32),
+        Shape((), jnp.int32),
+    )
     step = jax.jit(job.learner.train_step, donate_argnums=0, compiler_options=compiler_options(job.config))
     program, *attention = compile_on_the_card(step, *arguments)
     memory = program.memory_analysis()
@@ -83,6 +88,24 @@ def test_a_converted_model_is_fine_tuned_in_float16_with_loss_scaling(on_t4, con
     assert all(f"turing_{name}" in kernels for name in ("forward", "bwd_dq", "bwd_dkdv"))
     assert dtype == jnp.float16
     assert {"loss_scale", "skipped"} <= metrics
+
+
+def test_lora_on_chats_compiles_in_float16_with_loss_scaling(on_t4, converted, tmp_path):
+    (data := tmp_path / "chats.jsonl").write_text('{"prompt": "a", "completion": "b"}')
+    words = [
+        "--init-from",
+        converted,
+        "--data",
+        data,
+        "--tokenizer",
+        "bytes",
+        "--lora.rank",
+        8,
+    ]
+    passes, kernels, metrics, dtype, _ = on_t4(compile_training_step, words)
+    assert passes == {("turing", "forward"), ("turing", "backward")}
+    assert "cross_entropy" in kernels
+    assert (dtype, {"loss_scale", "skipped"} <= metrics) == (jnp.float16, True)
 
 
 def compile_generation(source):

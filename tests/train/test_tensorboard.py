@@ -11,6 +11,7 @@ pytest.importorskip("tensorboard", reason="needs the tensorboard extra")
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 from tensorboard.util.tensor_util import make_ndarray
 
+from jaxattn_train.runs.metrics import MetricsLog
 from jaxattn_train.runs.tensorboard import TensorBoardLog
 
 
@@ -25,7 +26,8 @@ def events(folder):
 
 
 def log_steps(folder, first, last, loss):
-    log = TensorBoardLog(folder, first - 1)
+    log = MetricsLog(folder, first - 1)
+    log.mirrors.append(TensorBoardLog(folder, first - 1))
     for step in range(first, last + 1):
         log.write({"step": step, "loss": loss})
     log.close()
@@ -47,7 +49,8 @@ def test_a_resume_drops_the_events_of_the_steps_that_it_takes_again(tmp_path, ta
 
 
 def test_no_checkpoint_is_ahead_of_its_events(tmp_path):
-    log = TensorBoardLog(tmp_path, 0)
+    log = MetricsLog(tmp_path, 0)
+    log.mirrors.append(TensorBoardLog(tmp_path, 0))
     log.write({"step": 1, "loss": np.inf, "skipped": 1})
     log.sync()
     assert events(tmp_path) == {"loss": [(1, np.inf)], "skipped": [(1, 1)]}

@@ -89,9 +89,10 @@ PEAK = """
 import re, sys
 from jaxattn_train.data.corpus import load_corpus
 from jaxattn_train.data.batches import TrainingBatches
+from jaxattn_train.data.windows import TextSequences
 corpus = load_corpus(sys.argv[2], sys.argv[1], 0.1)
 corpus.summary(), corpus.scan()
-TrainingBatches(corpus.train, batch_size=2000, length=8, seed=0).at(1)
+TrainingBatches(TextSequences(corpus.train, length=8, seed=0), batch_size=2000).at(1)
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 

@@ -92,7 +92,7 @@ def test_throughput_leaves_out_compiling_validating_and_saving(run, monkeypatch)
         monkeypatch.setattr(owner, name, lambda *a, **k: (original(*a, **k), log.append(name))[0])
 
     watch(loop.Loop, "__init__", hours)
-    watch(loop.Loop, "_validation_loss", hours)
+    watch(loop.Loop, "_validate", hours)
     watch(loop, "save_state", hours)
     watch(loop.Loop, "_send_step", events)
     watch(loop.Loop, "_read_row", events)

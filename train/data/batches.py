@@ -1,28 +1,22 @@
-"""Cut tokens into batches. A batch depends on the seed and the step alone, so resuming needs no state."""
+"""Batches of sequences. A batch depends on the seed and the step alone, so resuming needs no state."""
 
-import bisect
 import hashlib
-import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from fractions import Fraction
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-
-from jaxattn.errors import InputError
-
-from .documents import Packing, positions_and_documents
-from .token_files import Ids, Tokens
 
 IGNORED = -1
 """A target that the loss ignores."""
 
-_ALL_ROWS = slice(None)
+ALL_ROWS = slice(None)
 _FEISTEL_ROUNDS = 6
 
 
 class Batch(NamedTuple):
-    """int32 arrays of shape [sequences, length], on the host or on the device."""
+    """int32 arrays [sequences, length], on the host or on the device. A single sequence is [length]."""
 
     tokens: Any
     targets: Any
@@ -32,125 +26,84 @@ class Batch(NamedTuple):
     """None when each sequence is one document."""
 
 
+class Sequences(Protocol):
+    """An endless run of sequences, one shuffled epoch after another."""
+
+    length: int
+    has_documents: bool
+
+    def count(self, epochs: float = 1) -> int:
+        """How many there are in so many epochs."""
+
+    def at(self, number: int) -> Batch: ...
+
+
+class Mixture:
+    """Takes from each source in proportion to its weight, as evenly as can be, and so with no state."""
+
+    def __init__(self, sources: Sequence[Sequences], weights: Sequence[float]) -> None:
+        self._sources, self.length = sources, sources[0].length
+        self.has_documents = any(source.has_documents for source in sources)
+        exact = [Fraction(str(weight)) for weight in weights]
+        self._shares = [weight / sum(exact[index:]) for index, weight in enumerate(exact)]
+
+    def count(self, epochs: float = 1) -> int:
+        return sum(source.count(epochs) for source in self._sources)
+
+    def at(self, number: int) -> Batch:
+        """Each source takes its share of the places that those before it leave."""
+        for source, share in zip(self._sources, self._shares, strict=True):
+            if math.floor((number + 1) * share) > (taken := math.floor(number * share)):
+                return source.at(taken)
+            number -= taken
+        raise AssertionError("The last source's share is all that is left.")
+
+
 class TrainingBatches:
-    """Each epoch cuts the shards into sequences and shuffles them, so every target comes once.
-
-    The first epoch cuts at multiples of the length. Later ones shift the cuts, so that a token is seen in
-    other contexts, which takes one more sequence a shard. The sequences at a shard's ends are padded.
-    """
-
     def __init__(
-        self,
-        shards: list[Tokens],
-        *,
-        batch_size: int,
-        length: int,
-        seed: int,
-        packing: Packing | None = None,
-        size_changes: Sequence[Sequence[int]] = (),
+        self, sequences: Sequences, *, batch_size: int, size_changes: Sequence[Sequence[int]] = ()
     ) -> None:
         """`size_changes` lists (first step, batch size) for a run whose batch size changed at a resume."""
-        self.shards, self.batch_size, self.length, self.seed = shards, batch_size, length, seed
-        self.packing, self._sizes = packing, size_changes or [(1, batch_size)]
-        _check_length(sum(map(len, shards)), length)
-        targets = [max(len(shard) - 1, 0) for shard in shards]
-        aligned = [-(-count // length) for count in targets]
-        shifted = (min(sequences + 1, count) for sequences, count in zip(aligned, targets, strict=True))
-        self._aligned, self._shifted = (list(itertools.accumulate(x, initial=0)) for x in (aligned, shifted))
+        self.sequences, self.batch_size, self.length = sequences, batch_size, sequences.length
+        self._sizes = size_changes or [(1, batch_size)]
 
-    def at(self, step: int, rows: slice = _ALL_ROWS) -> Batch:
+    def at(self, step: int, rows: slice = ALL_ROWS) -> Batch:
         """Only the sequences in `rows` are read. They are the same however the batch is shared out."""
-        windows = self._windows(step, rows)
-        return _pack(windows, len(windows), self.length, self.packing)
+        drawn = self.drawn_before(step)
+        found = [self.sequences.at(drawn + row) for row in range(self.batch_size)[rows]]
+        return stacked(found, len(found), self.length, self.sequences.has_documents)
 
-    def _windows(self, step: int, rows: slice) -> list[Ids]:
+    def drawn_before(self, step: int) -> int:
         drawn = 0
         for first, size in reversed(self._sizes):
             drawn, step = drawn + max(step - first, 0) * size, min(step, first)
-        return [self._window(drawn + row) for row in range(self.batch_size)[rows]]
+        return drawn
 
-    def _window(self, number: int) -> Ids:
-        epoch, firsts = 0, self._aligned
-        if number >= firsts[-1]:
-            epoch, number = divmod(number - firsts[-1] + self._shifted[-1], self._shifted[-1])
-            firsts = self._shifted
-        owner, index = _locate(firsts, _permuted(number, firsts[-1], self.seed, epoch))
-        shard, count = self.shards[owner], firsts[owner + 1] - firsts[owner]
-        shift = _random_below(self.length, self.seed, epoch, owner) if epoch else 0
-        last = len(shard) - 1
-
-        def cut(index: int) -> int:
-            """Where sequence `index` starts, so that each later one still has a target."""
-            return last if index == count else min(max(index * self.length - shift, 0), last - count + index)
-
-        return shard[cut(index) : cut(index + 1) + 1]
-
-
-class RandomBatches(TrainingBatches):
-    """Sequences that start at uniformly random places, as a run of format 1 draws them."""
-
-    def _windows(self, step: int, rows: slice) -> list[Ids]:
-        _check_length(max(map(len, self.shards)), self.length)
-        firsts = list(itertools.accumulate((max(len(x) - self.length, 0) for x in self.shards), initial=0))
-        drawn = np.random.default_rng([self.seed, step]).integers(firsts[-1], size=self.batch_size)
-        places = (_locate(firsts, int(index)) for index in drawn[rows])
-        return [self.shards[owner][start : start + self.length + 1] for owner, start in places]
-
-
-def validation_batches(
-    shards: list[Tokens],
-    *,
-    batch_size: int,
-    length: int,
-    max_tokens: int,
-    rows: slice = _ALL_ROWS,
-    packing: Packing | None = None,
-) -> list[Batch]:
-    """Consecutive sequences that hold each target once. Beyond `max_tokens`, an evenly spread subset."""
-    firsts = list(itertools.accumulate((-(-(len(shard) - 1) // length) for shard in shards), initial=0))
-    count = min(firsts[-1], -(-max_tokens // length))
-    places = (_locate(firsts, number * firsts[-1] // count) for number in range(count))
-    windows = [shards[owner][index * length : (index + 1) * length + 1] for owner, index in places]
-    if all((_pack([window], 1, length, packing).targets == IGNORED).all() for window in windows):
-        return []  # no target, so no mean loss
-    groups = (windows[i : i + batch_size][rows] for i in range(0, count, batch_size))
-    return [_pack(group, len(range(batch_size)[rows]), length, packing) for group in groups]
-
-
-def _check_length(tokens: int, length: int) -> None:
-    if tokens <= length:
-        raise InputError(
-            f"The data is too short: it has {tokens} training tokens, and one sequence takes {length + 1}. "
-            "Give more text, or a smaller --sequence-length."
+    def steps_for(self, epochs: float) -> int:
+        """The last step is filled up from the next epoch."""
+        first = self._sizes[-1][0]
+        return max(
+            first - 1 - (self.drawn_before(first) - self.sequences.count(epochs)) // self.batch_size, 1
         )
 
 
-def _locate(firsts: list[int], index: int) -> tuple[int, int]:
-    """Turn an index that counts through all shards into a shard's number and an index within it."""
-    owner = bisect.bisect_right(firsts, index) - 1
-    return owner, index - firsts[owner]
+def stacked(sequences: Sequence[Batch], size: int, length: int, with_documents: bool) -> Batch:
+    """Empty rows fill it up: every batch has one shape, so that one compiled program serves all."""
+    tokens, targets, positions, documents = arrays = np.zeros((4, size, length), np.int32)
+    targets[:], positions[:] = IGNORED, np.arange(length)
+    for row, sequence in enumerate(sequences):
+        for array, values in zip(arrays, sequence, strict=True):
+            if values is not None:
+                array[row] = values
+    return Batch(tokens, targets, positions, documents) if with_documents else Batch(tokens, targets)
 
 
-def _pack(windows: list[Ids], batch_size: int, length: int, packing: Packing | None) -> Batch:
-    """Every batch has one shape, so that one compiled program serves all."""
-    batch = Batch(np.zeros((batch_size, length), np.int32), np.full((batch_size, length), IGNORED, np.int32))
-    for row, window in enumerate(windows):
-        batch.tokens[row, : len(window) - 1] = window[:-1]
-        batch.targets[row, : len(window) - 1] = window[1:]
-    if packing is None:
-        return batch
-    ends = packing.ends(batch.tokens, batch.targets)
-    if not packing.ends_predict:
-        batch.targets[ends] = IGNORED
-    return Batch(batch.tokens, batch.targets, *positions_and_documents(ends))
-
-
-def _random_below(limit: int, *key: object) -> int:
+def random_below(limit: int, *key: object) -> int:
     """A hash of `key`. NumPy's generators may draw other numbers in a later version."""
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) % limit
 
 
-def _permuted(index: int, count: int, *key: object) -> int:
+def permuted(index: int, count: int, *key: object) -> int:
     """Element `index` of the permutation of range(count) that `key` picks, computed without a table.
 
     A Feistel network permutes the smallest square that holds the range, and cycle walking leads back into it.
@@ -159,6 +112,6 @@ def _permuted(index: int, count: int, *key: object) -> int:
     while True:
         left, right = divmod(index, side)
         for number in range(_FEISTEL_ROUNDS):
-            left, right = right, (left + _random_below(side, *key, number, right)) % side
+            left, right = right, (left + random_below(side, *key, number, right)) % side
         if (index := left * side + right) < count:
             return index

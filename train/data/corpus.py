@@ -7,19 +7,22 @@ import itertools
 import os
 import resource
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jaxattn.checkpoints.store.runs import FORMAT_VERSION
-from jaxattn.checkpoints.tokenizer_files import load_tokenizer
+from jaxattn.checkpoints.tokenizer_files import read_tokenizer
 from jaxattn.errors import InputError
 from jaxattn.text.tokenizer import Tokenizer
-from jaxattn.utils.files import refuse_lfs_pointer
-from jaxattn.utils.terminal import quoted, say
+from jaxattn.utils.terminal import quoted
 
-from .formats import looks_like_json_lines, read_unpacked, refuse_other_formats, without_compression
+from .chat_format import ChatFormat
+from .chat_source import ChatSource
+from .chats import Conversations
+from .kinds import check_field_is_used, hold_chats, hold_tokens
 from .paths import DataFiles, find_files
 from .reader import Reader, python_manual
 from .text_source import TextSource
@@ -30,7 +33,6 @@ from .token_files import (
     OpenFile,
     StoredTokens,
     Tokens,
-    is_token_file,
     nanogpt_characters,
     read_tokens,
 )
@@ -55,6 +57,16 @@ class Corpus:
     """Where the texts' tokens are kept."""
     checksum: int | None = None
     """What `scan` gave, if it read the tokens."""
+    sources: dict[str, "Corpus"] = dataclasses.field(default_factory=dict)
+    """The part of each `--data`."""
+    longest: tuple[tuple[int, str], ...] = ()
+    """In a source of chats, the tokens and the place of its longest conversations."""
+    chat_format: ChatFormat | None = None
+    """In which conversations were written, if any were."""
+
+    @property
+    def has_chats(self) -> bool:
+        return any(description and description.chats for description in self.descriptions)
 
     def scan(self, part: int = 0, parts: int = 1) -> tuple[int, int | None]:
         """Return the largest id, and a checksum of every token unless the descriptions have one.
@@ -96,7 +108,7 @@ class Corpus:
     def _digest(self) -> str:
         if digests := [description.sha256 for description in self._described()]:
             return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
-        digest = hashlib.sha256()
+        digest = hashlib.sha256("".join(x.sha256 for x in self.descriptions if x and x.chats).encode())
         for shard in (*self.train, *self.validation):
             # Evenly spread blocks, so that each process can afford to compare its own copy with the others.
             for start in range(0, len(shard), max(_BLOCK_TOKENS, len(shard) // _HASHED_BLOCKS)):
@@ -114,17 +126,20 @@ def load_corpus(
     split_special_tokens: bool = False,
     eos_id: int | None = None,
     run_format: int = FORMAT_VERSION,
+    chat_format: Callable[[Tokenizer, int | None], ChatFormat] | None = None,
 ) -> Corpus:
     """The arguments are the config keys of their names; `tokenizer` may also be one.
 
-    `eos_id` is the model's own, and `run_format` that of the run which the tokens are for.
+    `eos_id` is the model's own, and `run_format` that of the run which the tokens are for. If there are
+    chats, `chat_format` is called with the tokenizer and the id that ends a document.
     """
     if not (names := [data] if isinstance(data, str) else list(data)):
         raise InputError("There is nothing to train on. Name a text, or token files, with --data PATH.")
     reader = Reader("text" if text_field is None else text_field, run_format)
     manual = python_manual() if PYTHON_MANUAL in names else ""
     sources = find_files([x for x in names if x != PYTHON_MANUAL], reader, has_other_data=bool(manual))
-    tokens = [files for files in sources if _hold_tokens(files, reader)]
+    tokens = [files for files in sources if hold_tokens(files, reader)]
+    chats = [files for files in sources if files not in tokens and hold_chats(files, reader, text_field)]
     several = len(sources) + bool(manual) > 1
     texts = {
         files: TextSource(
@@ -135,21 +150,25 @@ def load_corpus(
             among_others=several,
         )
         for files in sources
-        if files not in tokens
+        if files not in tokens and files not in chats
     }
     if texts and text_field is not None:
-        _check_field_is_used(text_field, list(texts), reader)
+        check_field_is_used(text_field, list(texts), reader)
 
     parts = {files: _from_token_files(files) for files in tokens}
     if tokens:
         chosen = _tokenizer_of(parts, tokenizer)
-        if chosen is None and (texts or manual):
+        if chosen is None and (texts or chats or manual):
             raise InputError(
                 f"{quoted(tokens[0].name)} holds tokens without their tokenizer, and the text beside it "
                 "needs the same one. Name it with --tokenizer."
             )
     elif tokenizer != "characters":
         chosen = named_tokenizer(tokenizer or "bytes")
+    elif chats:
+        raise InputError(
+            f"{quoted(chats[0].name)} holds chats, which need another --tokenizer, such as bytes."
+        )
     elif not several and not manual:
         chosen = None  # its characters are found as it is tokenised, and cached with its tokens
     else:
@@ -160,52 +179,33 @@ def load_corpus(
     for files, text in texts.items():
         parts[files] = _from_text(dataclasses.replace(text, tokenizer=chosen, end_id=end_of_document))
         chosen = parts[files].tokenizer
+    written = None
+    if chats and chosen is not None:
+        written = (
+            chat_format(chosen, end_of_document)
+            if chat_format
+            else ChatFormat(chosen, None, (), end_of_document)
+        )
+        parts |= {x: _from_chats(ChatSource(files=x, reader=reader, format=written)) for x in chats}
 
-    ordered = [parts[files] for files in sources]
+    named = {files.name: parts[files] for files in sources}
     if manual and chosen is not None:
-        ordered.append(Corpus([chosen.encode(manual, special_tokens=run_format > 1)], [], chosen, (None,)))
-    if not any(part.validation for part in ordered):
-        ordered = [_hold_out_end(part, validation_fraction) for part in ordered]
+        ids = chosen.encode(manual, special_tokens=run_format > 1)
+        named[PYTHON_MANUAL] = Corpus([ids], [], chosen, (None,))
+    if all(any(map(len, part.train)) for part in named.values()):  # else a whole source is the validation
+        named = {
+            name: x if x.validation else _hold_out_end(x, validation_fraction) for name, x in named.items()
+        }
+    named = {name: dataclasses.replace(x, train=list(filter(len, x.train))) for name, x in named.items()}
     return Corpus(
-        [shard for part in ordered for shard in part.train if len(shard)],
-        [shard for part in ordered for shard in part.validation],
+        [shard for part in named.values() for shard in part.train],
+        [shard for part in named.values() for shard in part.validation],
         chosen,
-        tuple(description for part in ordered for description in part.descriptions),
-        tuple(path for part in ordered for path in part.cached_at),
+        tuple(description for part in named.values() for description in part.descriptions),
+        tuple(path for part in named.values() for path in part.cached_at),
+        sources=named,
+        chat_format=written,
     )
-
-
-def _hold_tokens(files: DataFiles, reader: Reader) -> bool:
-    """Whether the files hold tokens and not text. Anything else is refused at once, by its first bytes."""
-    kinds, misnamed = {}, None
-    for path in files:
-        if not os.path.isfile(path) and os.path.exists(path):
-            raise InputError(
-                f"{quoted(path)} is a pipe or a device, and data is read more than once. Save it to a file."
-            )
-        head = next(read_unpacked(path), b"")
-        refuse_lfs_pointer(path, head)
-        if not (tokens := without_compression(path) == path and is_token_file(path, head)):
-            refuse_other_formats(path, head)
-            if misnamed is None and reader.format_of(path) == "text" and looks_like_json_lines(head):
-                misnamed = path
-        kinds[tokens] = path
-    if len(kinds) == 2:
-        raise InputError(
-            f"{quoted(files.name)} names both tokens ({quoted(kinds[True])}) and text "
-            f"({quoted(kinds[False])}). Narrow it to one kind."
-        )
-    if misnamed is not None:
-        say(f"{quoted(misnamed)} is read as plain text, braces and all. If it is JSON Lines, name it .jsonl.")
-    return True in kinds
-
-
-def _check_field_is_used(text_field: str, sources: list[DataFiles], reader: Reader) -> None:
-    if all(reader.format_of(path) == "text" for files in sources for path in files):
-        raise InputError(
-            f"text_field is {quoted(text_field)}, but {quoted(sources[0].name)} names no JSON Lines or "
-            "table. Rename such files to .jsonl or .csv, or leave --text-field out."
-        )
 
 
 def _from_text(text: TextSource) -> Corpus:
@@ -215,6 +215,25 @@ def _from_text(text: TextSource) -> Corpus:
     return Corpus(
         [train], [validation] if validation else [], tokenizer, (description,), (path,) if path else ()
     )
+
+
+def _from_chats(chats: ChatSource) -> Corpus:
+    (*splits, description), path = chats.tokens()
+    assert description is not None
+    train, validation = (_shards(split, description) for split in splits)
+    longest = tuple(
+        (size, f"{quoted(chats.files.path_of(number))} at {where}")
+        for size, number, where in reversed(description.findings["longest"])
+    )
+    return Corpus(
+        train, validation, chats.format.tokenizer, (description,), (path,) if path else (), longest=longest
+    )
+
+
+def _shards(stored: Any, description: Description | None) -> list[Tokens]:
+    if not stored:
+        return []
+    return [Conversations.scan(stored) if description and description.chats else stored]
 
 
 def _token_paths(files: DataFiles) -> list[str]:
@@ -229,11 +248,11 @@ def _from_token_files(files: DataFiles) -> Corpus:
     descriptions = []
     for path in paths:
         found = read_tokens(OpenFile(path))
-        if found.train:
-            (validation if files.is_held_out(path) else train).append(found.train)
-        if found.validation:
-            validation.append(found.validation)
+        (validation if files.is_held_out(path) else train).extend(_shards(found.train, found.description))
+        validation += _shards(found.validation, found.description)
         descriptions.append(found.description)
+    if len({bool(description and description.chats) for description in descriptions}) > 1:
+        raise InputError(f"{quoted(files.name)} names tokens of both chats and text. Give each a --data.")
     return Corpus(train, validation, None, tuple(descriptions))
 
 
@@ -283,7 +302,7 @@ def named_tokenizer(tokenizer: Tokenizer | str) -> Tokenizer:
     if isinstance(tokenizer, Tokenizer):
         return tokenizer
     try:
-        return Tokenizer.for_bytes() if tokenizer == "bytes" else load_tokenizer(tokenizer)
+        return Tokenizer.for_bytes() if tokenizer == "bytes" else read_tokenizer(tokenizer)
     except InputError as error:
         raise InputError(
             f"{error}\n--tokenizer takes bytes, characters, the path of a tokenizer.json, or a hub id."
@@ -291,15 +310,22 @@ def named_tokenizer(tokenizer: Tokenizer | str) -> Tokenizer:
 
 
 def _hold_out_end(corpus: Corpus, fraction: float) -> Corpus:
-    remaining = int(sum(map(len, corpus.train)) * (1 - fraction))
+    """Chats are counted and split by whole conversations."""
+    sizes = [len(x.targets) if isinstance(x, Conversations) else len(x) for x in corpus.train]
+    total = sum(sizes)
+    remaining = total - int(total * fraction) if corpus.has_chats else int(total * (1 - fraction))
     train: list[Tokens] = []
     validation: list[Tokens] = []
-    for shard in corpus.train:
-        kept = min(max(remaining, 0), len(shard))
-        first, rest = shard.split(kept) if isinstance(shard, StoredTokens) else (shard[:kept], shard[kept:])
+    for shard, size in zip(corpus.train, sizes, strict=True):
+        kept = min(max(remaining, 0), size)
+        if isinstance(shard, StoredTokens | Conversations):
+            halves: Sequence[Tokens] = shard.split(kept)
+        else:
+            halves = shard[:kept], shard[kept:]
+        first, rest = halves
         if len(first):
             train.append(first)
         if len(rest):
             validation.append(rest)
-        remaining -= len(shard)
+        remaining -= size
     return dataclasses.replace(corpus, train=train, validation=validation)

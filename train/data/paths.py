@@ -51,6 +51,9 @@ class DataFiles:
             return iter(())
         return (path for path in self if self.is_held_out(path) == held_out)
 
+    def path_of(self, number: int) -> str:
+        return next(itertools.islice(self, number, None))
+
     def is_held_out(self, path: str) -> bool:
         if self.held_out != "named":
             return self.held_out == "all"

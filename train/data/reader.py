@@ -1,16 +1,18 @@
 """Training text: the documents in plain text, JSON and tables, read a piece at a time."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from jaxattn.checkpoints.store.runs import FORMAT_VERSION
 from jaxattn.errors import InputError
 from jaxattn.utils.terminal import quoted
 
+from .conversations import CHAT_FIELDS, holds_conversation
 from .formats import TEXT_SUFFIXES, Format, OnRead, format_of
 from .json_rows import read_json_rows
 from .rows import MissingFieldError, Row, missing_field, read_characters
@@ -58,25 +60,41 @@ class Reader:
             if (first := next(chunks, None)) is not None:
                 yield Document(path, itertools.chain([first], chunks))
             return
-        for row in self._rows(path, on_read):
+        for row in self._rows(path, [self.text_field], on_read):
             text = _text_of(path, row, self.text_field)
             empty = not text or (text.isspace() and self.run_format > 1)
             yield Document(path, () if empty else _in_chunks(text), row.where)
 
     def lacks_field(self, path: str) -> bool:
-        """Whether its first row shows a file to hold something other than documents."""
+        """Whether its first row shows a file to hold something other than documents or conversations."""
+        if self.holds_chats(path):
+            return False
         try:
             next(self.documents(path, lambda size: None), None)
         except InputError as error:  # any other fault stops the reading itself
             return isinstance(error, MissingFieldError)
         return False
 
-    def _rows(self, path: str, on_read: OnRead) -> Iterator[Row]:
+    def chat_rows(self, path: str, on_read: OnRead) -> Iterator[Row]:
+        return self._rows(path, [self.text_field, *CHAT_FIELDS], on_read)
+
+    def holds_chats(self, path: str) -> bool:
+        return holds_conversation(self.first_row(path), self.text_field)
+
+    def first_row(self, path: str) -> dict[str, Any]:
+        """Empty for plain text, and where there is a fault, which the reading itself will name."""
+        if self.run_format > 1 and self.format_of(path) != "text":
+            with contextlib.suppress(InputError):
+                return next((row.values for row in self.chat_rows(path, lambda size: None) if row.values), {})
+        return {}
+
+    def _rows(self, path: str, fields: Sequence[str], on_read: OnRead) -> Iterator[Row]:
+        """A table gives only those of `fields` that it has."""
         if (found := format_of(path)) == "json":
             return read_json_rows(path, self.text_field, on_read)
         if found == "parquet":
-            return read_parquet_rows(path, self.text_field, on_read)
-        return read_csv_rows(path, self.text_field, on_read, tabs=found == "tsv")
+            return read_parquet_rows(path, fields, on_read)
+        return read_csv_rows(path, fields, on_read, tabs=found == "tsv")
 
 
 def _in_chunks(text: str) -> Iterator[str]:

@@ -26,7 +26,8 @@ class MissingFieldError(InputError):
 def missing_field(place: str, field: str, present: Iterable[str]) -> MissingFieldError:
     return MissingFieldError(
         f"{place} has no field {quoted(field)}; it has {listed(list(present), most=10) or 'none'}. "
-        "Name the one that holds the text with --text-field."
+        "Name the one that holds the text with --text-field. A file of chats has 'messages', "
+        "'conversations', or 'prompt' and 'completion' from its first row on."
     )
 
 

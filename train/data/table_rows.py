@@ -3,7 +3,7 @@
 import csv
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxattn.errors import InputError
@@ -20,23 +20,19 @@ _TITLE_LINES = 10  # that may stand above the header
 _PARQUET_ROWS, _PARQUET_BUFFER_BYTES = 256, 2**20
 
 
-def read_csv_rows(path: str, field: str, on_read: OnRead, *, tabs: bool) -> Iterator[Row]:
-    """Each row has `field` alone. The header is the first line that names it, and shows the delimiter."""
+def read_csv_rows(path: str, fields: Sequence[str], on_read: OnRead, *, tabs: bool) -> Iterator[Row]:
+    """Each row has `fields` alone. The header is the first line that names one, and shows the delimiter."""
     csv.field_size_limit(rows.MAX_ROW_CHARACTERS)
     lines = _lines(path, on_read)
     top = list(itertools.islice(lines, _TITLE_LINES + 1))
     if not any(line.strip() for line in top) and len(top) <= _TITLE_LINES:
         return
-    above, header, dialect = _find_header(path, top, field)
-    columns = [index for index, name in enumerate(header) if name == field] or _columns(header, field)
-    if len(columns) > 1:
-        raise InputError(
-            f"{quoted(path)} has {len(columns)} columns named {quoted(field)}. Rename the others."
-        )
+    above, header, dialect = _find_header(path, top, fields)
+    columns = {field: _column(path, header, field) for field in fields if _columns(header, field)}
     if tabs and not _has_csv_quotes(path, dialect):
         dialect["quoting"] = csv.QUOTE_NONE
     reader = csv.reader(itertools.chain(top[above:], lines), **dialect)
-    (column,), line = columns, above + 1
+    line = above + 1
     try:
         for cells in reader:
             where, line = f"line {line}", above + reader.line_num + 1
@@ -44,13 +40,13 @@ def read_csv_rows(path: str, field: str, on_read: OnRead, *, tabs: bool) -> Iter
                 continue
             if not "".join(cells).strip():
                 yield Row(where, {})
-            elif len(cells) <= column or "".join(cells[len(header) :]).strip():
+            elif len(cells) <= max(columns.values()) or "".join(cells[len(header) :]).strip():
                 raise InputError(
                     f"{quoted(path)} at {where} has {len(cells)} cells, and its header has {len(header)}. "
                     f"A text that holds {dialect['delimiter']!r} or a line end must stand in double quotes."
                 )
             else:
-                yield Row(where, {field: cells[column]})
+                yield Row(where, {field: cells[column] for field, column in columns.items()})
     except csv.Error as error:
         if "field limit" in str(error):
             raise rows.too_long(path, line) from error
@@ -69,22 +65,32 @@ def _columns(header: list[str], field: str) -> list[int]:
     return [index for index, name in enumerate(header) if name.strip().casefold() == field.casefold()]
 
 
+def _column(path: str, header: list[str], field: str) -> int:
+    columns = [index for index, name in enumerate(header) if name == field] or _columns(header, field)
+    if len(columns) > 1:
+        raise InputError(
+            f"{quoted(path)} has {len(columns)} columns named {quoted(field)}. Rename the others."
+        )
+    return columns[0]
+
+
 def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _find_header(path: str, top: list[str], field: str) -> tuple[int, list[str], dict[str, Any]]:
+def _find_header(path: str, top: list[str], fields: Sequence[str]) -> tuple[int, list[str], dict[str, Any]]:
     """Return the number of lines above it, its cells, and the options of `csv.reader`."""
     for above, line in enumerate(top):
         for delimiter in [x for x in _DELIMITERS if x in line] or [_NO_DELIMITER]:
             dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
             *titles, header = (next(csv.reader([x], **dialect)) for x in top[: above + 1])
             # Below a line that is as full, a cell with the field's name is data.
-            if _columns(header, field) and all(_filled(title) < _filled(header) for title in titles):
+            is_named = any(_columns(header, field) for field in fields)
+            if is_named and all(_filled(title) < _filled(header) for title in titles):
                 return above, header, dialect | {"strict": True}
     first = next((line for line in top if line.strip()), "")
     names = next(csv.reader([first], delimiter=max(_DELIMITERS, key=first.count)), [])
-    raise rows.missing_field(f"The header of {quoted(path)}", field, names)
+    raise rows.missing_field(f"The header of {quoted(path)}", fields[0], names)
 
 
 def _has_csv_quotes(path: str, dialect: dict[str, Any]) -> bool:
@@ -97,8 +103,8 @@ def _has_csv_quotes(path: str, dialect: dict[str, Any]) -> bool:
     return True
 
 
-def read_parquet_rows(path: str, field: str, on_read: OnRead) -> Iterator[Row]:
-    """Each row has `field` alone, and no other column is read."""
+def read_parquet_rows(path: str, fields: Sequence[str], on_read: OnRead) -> Iterator[Row]:
+    """Each row has `fields` alone, and no other column is read."""
     require("pyarrow.parquet", needed_by=f"The Parquet file {quoted(path)}")
     import pyarrow.parquet
 
@@ -107,13 +113,22 @@ def read_parquet_rows(path: str, field: str, on_read: OnRead) -> Iterator[Row]:
             table = pyarrow.parquet.ParquetFile(
                 file, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
             )
-            if field not in (names := table.schema_arrow.names):
-                raise rows.missing_field(quoted(path), field, names)
+            names = table.schema_arrow.names
+            if not (columns := [field for field in dict.fromkeys(fields) if field in names]):
+                raise rows.missing_field(quoted(path), fields[0], names)
             numbers = itertools.count(1)
-            for batch in table.iter_batches(_PARQUET_ROWS, columns=[field], use_threads=False):
+            for batch in table.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False):
                 on_read(os.path.getsize(path) * len(batch) // table.metadata.num_rows)
-                yield from (Row(f"row {next(numbers)}", values) for values in batch.to_pylist())
+                for values in batch.to_pylist():
+                    yield Row(f"row {next(numbers)}", {key: _unpadded(x) for key, x in values.items()})
     except (OSError, UnicodeDecodeError, pyarrow.ArrowException) as error:
         raise InputError(
             f"{quoted(path)} cannot be read as Parquet: {str(error).strip().rstrip('.')}. Fetch it again."
         ) from error
+
+
+def _unpadded(value: Any) -> Any:
+    """Parquet gives each object in a column the keys of all, with nulls for those that it never had."""
+    if isinstance(value, dict):
+        return {key: _unpadded(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_unpadded, value)) if isinstance(value, list) else value

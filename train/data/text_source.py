@@ -1,25 +1,18 @@
 """Tokenise the texts of one `--data` into a cached token file."""
 
-import contextlib
 import dataclasses
-import hashlib
 import itertools
-import json
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from rich import progress
-
 from jaxattn.errors import InputError
 from jaxattn.text.tokenizer import Tokenizer
-from jaxattn.utils.files import read_chunks
-from jaxattn.utils.terminal import quoted, say
+from jaxattn.utils.terminal import quoted
 
-from ..runs.progress import bar_console
 from .documents import check_end_id, start_ids
 from .formats import OnRead
+from .passes import content_key, reading_progress, tokenising
 from .paths import DataFiles
 from .reader import Document, Reader, ending_with_a_line_end
 from .text_warnings import Findings, report
@@ -28,7 +21,6 @@ from .token_files import FORMAT_VERSION, TokenFile, write_tokens
 from .tokenising import characters_in, encode_documents, splitting_special_tokens
 
 _RULES = 2  # raise it with any change that gives the same files other tokens
-_ANNOUNCED_BYTES = 2**24  # a smaller text is done before a reader of the log would wonder
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,34 +39,30 @@ class TextSource:
         key = self._key()
         found, path = cached_tokens(key, lambda file: self._write(file, key))
         assert found.description is not None
-        report(found.description.findings, lambda number: next(itertools.islice(self.files, number, None)))
+        report(found.description.findings, self.files.path_of)
         return found, path
 
     def characters(self) -> list[str]:
-        with self._progress("Finding characters") as on_read:
+        with reading_progress("Finding characters", self.files) as on_read:
             return characters_in(itertools.chain(*self._splits(on_read, Findings())))
 
     def _key(self) -> str:
-        """The cache key, a hash of the content. Times and sizes miss changes, and differ between copies."""
         tokenizer = self.tokenizer and self.tokenizer.to_json()
         options = [self.reader.run_format, self.split_special_tokens, self.among_others]
         first_rules = options == [1, False, False]  # such a run finds the file that it began with
         rules = [1, 1] if first_rules else [FORMAT_VERSION, _RULES, *options]
-        key = hashlib.sha256(json.dumps([*rules, tokenizer, self.end_id]).encode())
-        with self._progress("Reading") as on_read:
-            for path in self.files:
-                content = hashlib.sha256()
-                for data in read_chunks(path, on_read):
-                    content.update(data)
-                kind = self.reader.format_of(path)
-                field = None if kind == "text" else self.reader.text_field
-                entry = [self.files.is_held_out(path), field, content.hexdigest()]
-                key.update(json.dumps(entry if first_rules else [*entry, kind]).encode())
-        return key.hexdigest()[:32]
+
+        def entry(path: str, content: str) -> list[str | None]:
+            field = None if (kind := self.reader.format_of(path)) == "text" else self.reader.text_field
+            return [field, content] if first_rules else [field, content, kind]
+
+        return content_key(self.files, [*rules, tokenizer, self.end_id], entry)
 
     def _write(self, file: BinaryIO, key: str) -> None:
-        if (size := self._size()) >= _ANNOUNCED_BYTES:
-            say(f"Tokenising {size / 1e6:,.0f} MB of text...")
+        with tokenising(self.files, key, self._key):
+            self._encode(file)
+
+    def _encode(self, file: BinaryIO) -> None:
         tokenizer = self.tokenizer or Tokenizer.for_characters(self.characters())
         if self.end_id is not None:
             check_end_id(self.end_id, tokenizer.vocab_size)
@@ -83,17 +71,13 @@ class TextSource:
         ends = [self.end_id if self._is_several(held_out=held_out) else None for held_out in (False, True)]
         encoder = splitting_special_tokens(tokenizer) if self.split_special_tokens else tokenizer
         findings = Findings(None if self.split_special_tokens else tokenizer)
-        with self._progress("Tokenising") as on_read:
+        with reading_progress("Tokenising", self.files) as on_read:
             training, validation = (
                 encode_documents(encoder, documents, end_id, start, repeat_end=first_rules)
                 for documents, end_id in zip(self._splits(on_read, findings), ends, strict=True)
             )
             end_id = ends[self.files.held_out == "all"]
             write_tokens(file, tokenizer, training, validation, start, end_id, findings.to_dict)
-        if self._key() != key:
-            raise InputError(
-                f"{quoted(self.files.name)} changed while it was tokenised. Start again once it is complete."
-            )
 
     def _splits(self, on_read: OnRead, findings: Findings) -> list[Iterator[Document]]:
         splits = [self._documents(on_read, findings, held_out=held_out) for held_out in (False, True)]
@@ -130,19 +114,3 @@ class TextSource:
             raise InputError(
                 f"{quoted(self.files.name)} is empty{field}. Give --data a file with text in it."
             )
-
-    def _size(self) -> int:
-        return sum(map(os.path.getsize, self.files))
-
-    @contextlib.contextmanager
-    def _progress(self, activity: str) -> Iterator[OnRead]:
-        console = bar_console()
-        if not console.is_interactive:
-            yield lambda size: None
-            return
-        columns = progress.BarColumn(bar_width=20), progress.DownloadColumn(), progress.TransferSpeedColumn()
-        with progress.Progress(
-            activity, *columns, progress.TimeRemainingColumn(), console=console, transient=True
-        ) as bar:
-            task = bar.add_task(activity, total=self._size())
-            yield lambda size: bar.advance(task, size)

@@ -8,6 +8,9 @@ Ours, with every number little-endian:
     uint64      where the description starts
     tokens      those to train on, then those held out
     description a JSON object with the fields of `Description`; version 1 lacks those that have a default
+
+In a file of `chats`, an id is shifted left by two bits. Bit 0 says that the token is trained on, and bit 1
+that it starts a conversation.
 """
 
 import dataclasses
@@ -32,6 +35,7 @@ from jaxattn.utils.terminal import quoted
 
 FORMAT_VERSION = 2
 OUR_SUFFIX = ".jtok"
+FLAG_BITS = 2
 NANOGPT_TABLE = "meta.pkl"
 TOKEN_SUFFIXES = (".bin", OUR_SUFFIX)
 WRITING_TOKENS = (
@@ -120,7 +124,8 @@ class Description:
     end_id: int | None = None
     """What follows each document. None for a single text, and where a line end does."""
     findings: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """What `findings.report` tells of the text."""
+    """What the user is told of the text at each start."""
+    chats: bool = False
 
 
 class TokenFile(NamedTuple):
@@ -145,9 +150,11 @@ def write_tokens(
     start_ids: Sequence[int] = (),
     end_id: int | None = None,
     findings: Callable[[], dict[str, Any]] = dict,
+    chats: bool = False,
 ) -> None:
     """`findings` is called once the tokens have been read."""
-    dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")
+    shift = FLAG_BITS * chats
+    dtype = np.min_scalar_type((tokenizer.vocab_size << shift) - 1).newbyteorder("<")
     digest, checksum, largest, counts = hashlib.sha256(), 0, 0, [0, 0]
     file.write(bytes(_HEADER.size))
     for split, arrays in enumerate((training, validation)):
@@ -155,7 +162,7 @@ def write_tokens(
             file.write(data := ids.astype(dtype).tobytes())
             checksum = zlib.crc32(data, checksum)
             digest.update(ids.astype("<u4").tobytes())
-            largest = max(largest, int(ids.max(initial=0)))
+            largest = max(largest, int(ids.max(initial=0)) >> shift)
             counts[split] += len(ids)
     description = Description(
         dtype=dtype.name,
@@ -167,6 +174,7 @@ def write_tokens(
         start_ids=start_ids,
         end_id=end_id,
         findings=findings(),
+        chats=chats,
     )
     place, text = file.tell(), json.dumps(dataclasses.asdict(description)).encode()
     file.write(text)

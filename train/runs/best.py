@@ -110,7 +110,8 @@ class BestModel:
                 config = self._job.learner.model.config
                 Source(config, {}, (self._claim.folder,)).copy_tokenizer_files(draft)
                 merge_generation_ids(draft, config)
-                record = {_RECORD_KEY: validation._asdict() | {"settings": self._settings}}
+                record: dict[str, Any] = {_RECORD_KEY: validation._asdict() | {"settings": self._settings}}
+                record |= {"adapter": base.record.to_dict(self._path)} if (base := self._job.base) else {}
                 models.write_description(draft, config, "float32", (), fits_fp16=False, extra=record)
 
     def _explained(self) -> contextlib.AbstractContextManager[None]:

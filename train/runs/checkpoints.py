@@ -15,7 +15,6 @@ from orbax.checkpoint import v1 as ocp
 from jaxattn.checkpoints.store import runs
 from jaxattn.checkpoints.store.models import orbax_alias, orbax_errors, orbax_misreads, saving_context
 from jaxattn.errors import InputError
-from jaxattn.model.weights import named_weights
 from jaxattn.utils.files import sync
 from jaxattn.utils.terminal import quoted, say
 
@@ -99,7 +98,7 @@ def step_to_resume(folder: Path) -> int:
 def restore_state(folder: Path, step: int, learner: Learner) -> TrainState:
     """Each array arrives in its place on the mesh, whatever devices saved it."""
     path = runs.checkpoints_folder(folder) / str(step)
-    shapes, placement = named_weights(learner.model), learner.placement
+    shapes, placement = learner.trained, learner.placement
     wanted = _checkpointables(TrainState(shapes, jax.eval_shape(learner.optimizer.init, shapes)))
     if not (path / "loss_scale").exists():
         wanted.pop("loss_scale", None)

@@ -1,19 +1,22 @@
 """metrics.jsonl, with one row for each step, and the clock behind its tokens/s."""
 
+import abc
 import collections
 import contextlib
 import json
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxattn.errors import InputError
-from jaxattn.utils.terminal import quoted
+from jaxattn.utils.terminal import quoted, say
 
 METRICS_FILE = "metrics.jsonl"
+SOURCE_LOSS = "val_loss/"
+"""Followed by a --data, it is the key of that source's validation loss."""
 
 Row = dict[str, Any]
 
@@ -28,11 +31,27 @@ def validations(folder: Path) -> list[tuple[float, int]]:
     return [(loss, step) for loss, step in losses if isinstance(loss, float)]
 
 
+class Mirror(abc.ABC):
+    """Copies the rows for another program. Its failure does not stop the run."""
+
+    place: str
+
+    @abc.abstractmethod
+    def write(self, row: Row) -> None: ...
+
+    def sync(self) -> None:  # noqa: B027  (not every one needs it)
+        """Called before a checkpoint is written."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
 class MetricsLog:
     """Appends to metrics.jsonl, after dropping the rows past `step`, which a resume repeats."""
 
     def __init__(self, folder: Path, step: int) -> None:
         self._path = folder / METRICS_FILE
+        self.mirrors: list[Mirror] = []
         with self._explained():
             keep = max((end for logged, end, _ in read_rows(self._path) if logged <= step), default=0)
             self._file = self._path.open("ab", buffering=0)
@@ -45,14 +64,25 @@ class MetricsLog:
             unwritten = f"{line}\n".encode()
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]
+        self._tell_mirrors(lambda mirror: mirror.write(row))
 
     def sync(self) -> None:
         """Called before a checkpoint is written, so that no checkpoint is ahead of its rows."""
         with self._explained():
             os.fsync(self._file.fileno())
+        self._tell_mirrors(lambda mirror: mirror.sync())
 
     def close(self) -> None:
         self._file.close()
+        self._tell_mirrors(lambda mirror: mirror.close())
+
+    def _tell_mirrors(self, call: Callable[[Mirror], None]) -> None:
+        for mirror in list(self.mirrors):
+            try:
+                call(mirror)
+            except Exception as error:  # beside OSError, each library has classes of its own
+                self.mirrors.remove(mirror)
+                say(f"Warning: no more events go to {mirror.place}: {error}")
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

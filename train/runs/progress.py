@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from jaxattn.utils.terminal import say
 
-from .metrics import Row, Throughput
+from .metrics import SOURCE_LOSS, Row, Throughput
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -51,5 +51,11 @@ class ProgressDisplay:
         line_due = self._bar.disable and time.monotonic() >= self._next_line
         if line_due or "val_loss" in row or step == self._steps:
             validation = f"  validation loss {row['val_loss']:.4f}" if "val_loss" in row else ""
+            own = (
+                f"{key.removeprefix(SOURCE_LOSS)} {x:.4f}"
+                for key, x in row.items()
+                if key.startswith(SOURCE_LOSS)
+            )
+            validation += f" ({each})" if (each := ", ".join(own)) else ""
             say(f"step {step:>{len(str(self._steps))}}/{self._steps}  {status}{validation}")
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES

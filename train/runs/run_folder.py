@@ -1,11 +1,13 @@
 """run.json: describe a run, and check that a resume continues the same one."""
 
 import dataclasses
+import datetime
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
+from jaxattn.checkpoints.adapters import Record
 from jaxattn.checkpoints.source import Source
 from jaxattn.checkpoints.store import runs
 from jaxattn.errors import InputError
@@ -14,6 +16,7 @@ from jaxattn.text.tokenizer import TOKENIZER_FILE, TOKENIZER_FILES, Tokenizer
 from jaxattn.utils.terminal import quoted, say
 
 from ..config import TrainConfig, flat_settings
+from ..data.chat_format import keep_template
 from ..data.corpus import Corpus
 from ..distributed.processes import on_leader
 from .lock import Claim, unwritable
@@ -21,15 +24,14 @@ from .metrics import has_rows
 
 # Where the model, tokenizer and data came from does not matter: they are compared by content.
 _UNRECORDED = (
-    *("data", "text_field", "split_special_tokens", "tokenizer", "model"),
-    *("out", "prompt", "sample_tokens", "temperature", "processes"),
+    *("data", "text_field", "split_special_tokens", "tokenizer", "chat_template", "model", "lora"),
+    *("out", "show_data", "prompt", "sample_tokens", "temperature", "processes"),
 )
 # A finished run stays finished when these change.
 _HARMLESS = (
-    *("eval_every", "eval_tokens", "save_every", "keep_checkpoints", "tensorboard"),
+    *("eval_every", "eval_tokens", "save_every", "keep_checkpoints", "tensorboard", "wandb", "epochs"),
     *("context_parallel", "context_strategy", "data_parallel", "fsdp", "remat", "deterministic"),
 )
-_FIXED = ("seed", "init_from")
 _MODEL_FILES = ("generation_config.json", "chat_template.jinja")  # these hold under any tokenizer
 
 
@@ -43,6 +45,8 @@ class History:
     model: dict[str, Any] | None = None
     tokenizer: str | None = None
     """The stored model config and tokenizer of a run of format 1, whose source is now read differently."""
+    today: str = dataclasses.field(default_factory=lambda: str(datetime.date.today()))
+    """The day on which the run began. A chat template may write it, and the tokens must not change."""
 
 
 def read_history(config: TrainConfig) -> History:
@@ -50,10 +54,11 @@ def read_history(config: TrainConfig) -> History:
 
     def read() -> dict[str, Any]:
         if config.out is None or not _has_begun(folder := Path(os.path.expanduser(config.out))):
-            return {}
+            return {"today": History().today}
         old = _read_description(folder)
         if old.format_version > 1:
-            return {"size_changes": _size_changes(folder, old, config.batch_size)}
+            today = old.train.get("today", History().today)
+            return {"size_changes": _size_changes(folder, old, config.batch_size), "today": today}
         tokenizer = runs.read_tokenizer(folder)
         return {
             "format_version": old.format_version,
@@ -74,13 +79,23 @@ def _size_changes(folder: Path, old: runs.Run, batch_size: int) -> list[list[int
     return changes if len(changes) > 1 else []
 
 
-def describe(config: TrainConfig, model: GPTConfig, corpus: Corpus) -> runs.Run:
+def describe(
+    config: TrainConfig,
+    model: GPTConfig,
+    corpus: Corpus,
+    adapter: Record | None = None,
+    today: str | None = None,
+) -> runs.Run:
     settings = flat_settings(config)
     recorded = {key: value for key, value in settings.items() if key.split(".")[0] not in _UNRECORDED}
     if config.init_from is not None:
         recorded["init_from"] = os.path.normpath(config.init_from)  # a shell completes a name with a slash
     path = config.data[0] if len(config.data) == 1 else list(config.data)
-    return runs.Run(model, {"settings": recorded, "data": corpus.summary(), "data_path": path})
+    train = {"settings": recorded, "data": corpus.summary(), "data_path": path}
+    train |= {"today": today} if today and corpus.has_chats else {}
+    return runs.Run(
+        model, train, adapter=adapter.to_dict(os.path.expanduser(str(config.out))) if adapter else None
+    )
 
 
 def is_finished(folder: Path, run: runs.Run, tokenizer: Tokenizer | None) -> bool:
@@ -101,7 +116,8 @@ def is_finished(folder: Path, run: runs.Run, tokenizer: Tokenizer | None) -> boo
     if finished and not saved:
         raise _refusal(folder, "holds a finished run without checkpoints", changes, "Remove it yourself")
     if steps <= saved:
-        raise _refusal(folder, f"is already at step {saved}", changes, "Raise --steps to train it further")
+        length = "--epochs" if now.get("epochs") else "--steps"
+        raise _refusal(folder, f"is already at step {saved}", changes, f"Raise {length} to train it further")
     if saved and not now["save"]:
         raise _refusal(folder, "holds checkpoints, which would fall behind", changes, "Leave out --no-save")
     for change in _differences(before, now):
@@ -109,12 +125,11 @@ def is_finished(folder: Path, run: runs.Run, tokenizer: Tokenizer | None) -> boo
     return False
 
 
-def record(
-    claim: Claim, run: runs.Run, tokenizer: Tokenizer | None, source: Source | None, *, finished: bool
-) -> None:
+def record(claim: Claim, run: runs.Run, corpus: Corpus, source: Source | None, *, finished: bool) -> None:
     """Write run.json. A new run also gets its tokenizer and, for an export, its source's files."""
     claim.check()
-    folder, description = claim.folder, runs.Run(run.config, run.train | {"finished": finished})
+    folder, tokenizer = claim.folder, corpus.tokenizer
+    description = dataclasses.replace(run, train=run.train | {"finished": finished})
     try:
         if _has_begun(folder):
             old = _read_description(folder)
@@ -126,6 +141,8 @@ def record(
             (folder / name).unlink(missing_ok=True)  # of a start that never took a step
         if source is not None:
             _copy_source_files(source, folder, has_tokenizer=tokenizer is not None)
+        if corpus.chat_format and corpus.chat_format.template:
+            keep_template(folder, corpus.chat_format.template, corpus.chat_format.tokenizer)
         runs.write_run(folder, description, tokenizer)
     except OSError as error:
         raise unwritable(folder, error) from error
@@ -159,11 +176,16 @@ def _conflicts(
     old: runs.Run, new: runs.Run, old_tokenizer: Tokenizer | None, new_tokenizer: Tokenizer | None
 ) -> list[str]:
     def identity(run: runs.Run) -> dict[str, Any]:
+        settings = run.train["settings"]
         return {
             # The EOS ids follow --end-of-document, which may change, and they shape no weight.
             **{f"model.{key}": value for key, value in run.config.to_dict().items() if key != "eos_ids"},
             **{f"data.{key}": value for key, value in run.train["data"].items()},
-            **{key: run.train["settings"].get(key) for key in _FIXED},
+            "seed": settings.get("seed"),
+            "data_weights": settings.get("data_weights", []),
+            # An adapter knows its base by the fingerprint, so that base may move.
+            **{f"lora.{key}": (run.adapter or {}).get(key) for key in ("rank", "alpha", "targets")},
+            "init_from": run.adapter["fingerprint"] if run.adapter else settings.get("init_from"),
         }
 
     conflicts = _differences(identity(old), identity(new))

@@ -1,14 +1,15 @@
 """TensorBoard's event files, which hold the same rows as metrics.jsonl."""
 
 import contextlib
+import functools
 import os
 import struct
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from jaxattn.utils.terminal import quoted, say
+from jaxattn.utils.terminal import quoted
 
-from .metrics import MetricsLog, Row
+from .metrics import Mirror, Row
 
 EVENTS_FOLDER = "tensorboard"
 
@@ -16,44 +17,27 @@ EVENTS_FOLDER = "tensorboard"
 _RECORD_HEAD, _RECORD_TAIL = struct.Struct("<Q4x"), 4
 
 
-class TensorBoardLog(MetricsLog):
-    """Also writes each row as events. They are a copy, so a failure to write them does not stop the run."""
-
+class TensorBoardLog(Mirror):
     def __init__(self, folder: Path, step: int) -> None:
+        self._folder, self._step, self.place = folder / EVENTS_FOLDER, step, quoted(folder / EVENTS_FOLDER)
+
+    @functools.cached_property
+    def _writer(self) -> Any:
         from tensorboard.summary import Writer  # an extra
 
-        super().__init__(folder, step)
-        self._events_folder = folder / EVENTS_FOLDER
-        with self._stopping_on_failure():
-            for path in self._events_folder.glob("events.out.tfevents.*"):
-                _drop_events_after(step, path)
-            self._writer: Writer | None = Writer(str(self._events_folder))
+        for path in self._folder.glob("events.out.tfevents.*"):
+            _drop_events_after(self._step, path)
+        return Writer(str(self._folder))
 
     def write(self, row: Row) -> None:
-        super().write(row)
         for name in row.keys() - {"step"}:
-            self._call("add_scalar", name, row[name], row["step"])
+            self._writer.add_scalar(name, row[name], row["step"])
 
     def sync(self) -> None:
-        super().sync()
-        self._call("flush")
+        self._writer.flush()
 
     def close(self) -> None:
-        super().close()
-        self._call("close")
-
-    def _call(self, method: str, *arguments: object) -> None:
-        if self._writer is not None:
-            with self._stopping_on_failure():
-                getattr(self._writer, method)(*arguments)
-
-    @contextlib.contextmanager
-    def _stopping_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # beside OSError, TensorBoard has classes of its own, or TensorFlow's
-            self._writer = None
-            say(f"Warning: no more events go to {quoted(self._events_folder)}: {error}")
+        self._writer.close()
 
 
 def _drop_events_after(step: int, path: Path) -> None:

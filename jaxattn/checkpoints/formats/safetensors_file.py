@@ -3,9 +3,12 @@
 import functools
 import json
 import math
+import shutil
 from pathlib import Path
 
+import numpy as np
 import safetensors
+import safetensors.numpy
 
 from jaxattn.checkpoints.formats.tensor import Contents, StoredTensor, counts, require_length, view
 from jaxattn.utils.files import MAX_JSON_BYTES
@@ -39,3 +42,11 @@ def read_safetensors(path: Path, data: memoryview) -> Contents:
         else:
             tensors[name] = StoredTensor(dtype or entry["dtype"], shape)
     return Contents(tensors)
+
+
+def write_safetensors(path: Path, tensors: dict[str, np.ndarray], *, mode_of: Path) -> None:
+    try:
+        safetensors.numpy.save_file(tensors, path, {"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from error
+    shutil.copymode(mode_of, path)  # the library lets only its owner read it

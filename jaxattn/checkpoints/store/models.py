@@ -3,6 +3,8 @@
 jaxattn.json        format_version, model (a GPTConfig), dtype, float32_parts, fits_fp16, checksums
 weights/            an Orbax checkpoint: a flat dict of arrays under their stored names
 tokenizer.json...   the source's tokenizer files and generation config
+
+The best model of a LoRA run has an `adapter` in its description, and only that one's factors as its weights.
 """
 
 import contextlib
@@ -20,6 +22,7 @@ import numpy as np
 from orbax.checkpoint import v1 as ocp
 
 from jaxattn.architectures.layout import slots
+from jaxattn.checkpoints.adapters import Adapter, Record
 from jaxattn.checkpoints.formats.tensor import FLOATS, StoredTensor
 from jaxattn.checkpoints.source import Piece, Source, Weight, group_by_size
 from jaxattn.checkpoints.store import MODEL_FILE, checksums, runs
@@ -130,7 +133,10 @@ def open_model(folder: Path) -> Source:
     unreplaced = functools.partial(_unreplaced, path.absolute(), values)
     with unreplaced():
         warnings = checksums.verify_model(path, values)
-        weights = _weights(folder.resolve() / WEIGHTS_FOLDER, CHECKPOINTABLE, config, unreplaced)
+        record = Record.read(path, values)
+        weights = _weights(folder.resolve() / WEIGHTS_FOLDER, CHECKPOINTABLE, config, record, unreplaced)
+    if record is not None:
+        return Adapter(config, weights, (folder,), warnings=warnings, record=record)
     fits_fp16 = description.take("fits_fp16", bool, False)
     return Source(
         config, weights, (folder,), warnings=warnings, float32_parts=tuple(parts), fits_fp16=fits_fp16
@@ -150,7 +156,7 @@ def _unreplaced(path: Path, values: dict[str, Any]) -> Iterator[None]:
 def open_run(folder: Path, step: int | None = None) -> Source:
     """Open a run at `step`, by default the last whose weights are sound."""
     config, values = runs.read_run(folder).config, read_json(path := folder / runs.RUN_FILE)
-    checksums.verify_description(path, values, values["model"])
+    checksums.verify_description(path, values, runs.checksummed(values))
     warnings = checksums.verify_tokenizer(path, values)
     damaged: dict[int, str] = {}
     if step is None:
@@ -160,12 +166,14 @@ def open_run(folder: Path, step: int | None = None) -> Source:
             f"The checkpoint of step {step} in {quoted(folder)} is damaged: {damage}. "
             "Name the run's own folder, for its newest sound step."
         )
-    weights = _weights(runs.checkpoints_folder(folder) / str(step), runs.WEIGHTS, config)
+    record = Record.read(path, values)
+    weights = _weights(runs.checkpoints_folder(folder) / str(step), runs.WEIGHTS, config, record)
     warnings += tuple(
         f"The checkpoint of step {later} is damaged, so that of step {step} is used: {damage}."
         for later, damage in damaged.items()
     )
-    return Source(config, weights, (folder,), notes=(f"Read step {step} of the run.",), warnings=warnings)
+    fields = config, weights, (folder,), (f"Read step {step} of the run.",), warnings
+    return Source(*fields) if record is None else Adapter(*fields, record=record)
 
 
 def orbax_misreads(path: PathLike) -> bool:
@@ -213,6 +221,7 @@ def _weights(
     path: Path,
     checkpointable: str,
     config: GPTConfig,
+    adapter: Record | None,
     guard: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
 ) -> dict[str, Weight]:
     """Check the stored arrays against `config`, and read them a batch at a time when asked."""
@@ -224,7 +233,7 @@ def _weights(
         stored = {name: (tuple(x.shape), np.dtype(x.dtype).name) for name, x in (found or {}).items()}
     if found is None:  # Orbax only logs why
         raise CheckpointError(f"{problem}: their index cannot be read. {cure}")
-    wanted = {slot.name: slot.shape for slot in slots(config, stored)}
+    wanted = adapter.lora.shapes(config) if adapter else {x.name: x.shape for x in slots(config, stored)}
     for name in (*wanted, *stored):
         shape, dtype = stored.get(name, (None, None))
         if shape != wanted.get(name) or dtype not in FLOATS:

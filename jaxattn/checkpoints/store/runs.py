@@ -1,15 +1,15 @@
 """The layout of a training run. The trainer writes it, and `jaxattn.load` reads it.
 
-    run.json                format_version, model (a GPTConfig), train (the trainer's own), and the
-                            checksums of model and of tokenizer.json, which older runs lack
+    run.json                format_version, model (a GPTConfig), train (the trainer's own), for LoRA adapter
+                            (an `adapters.Record`), and checksums, which older runs lack
     tokenizer.json          absent when the run learnt from ready-made token files
     best/                   the weights of the best validation, as a model's folder
     checkpoints/<step>/     Orbax checkpointables: `weights`, beside whatever the trainer adds
       step.json             format_version, and the size and checksum of each of the step's files
 
-`weights` is `jaxattn.model.weights.named_weights(model)`, in float32. A step has a version of its own,
-because a release that resumes an older run writes its steps beside the old ones. The run itself keeps
-its version, which decides how the trainer reads and draws its data.
+`weights` is `jaxattn.model.weights.named_weights(model)`, in float32; with an adapter, its factors alone.
+A step has a version of its own, because a release that resumes an older run writes its steps beside the old
+ones. The run itself keeps its version, which decides how the trainer reads and draws its data.
 """
 
 import dataclasses
@@ -40,6 +40,7 @@ class Run:
     config: "GPTConfig"
     train: dict[str, Any]
     format_version: int = FORMAT_VERSION
+    adapter: dict[str, Any] | None = None
 
 
 def is_run(folder: PathLike) -> bool:
@@ -52,8 +53,14 @@ def write_run(folder: PathLike, run: Run, tokenizer: Tokenizer | None = None) ->
     if tokenizer is not None:
         write_json(Path(folder) / TOKENIZER_FILE, tokenizer.to_dict())
     values = {"format_version": run.format_version, "model": run.config.to_dict(), "train": run.train}
-    sums = checksums.entries(run.config.to_dict(), checksums.list_files(Path(folder), TOKENIZER_FILE))
+    values |= {"adapter": run.adapter} if run.adapter else {}
+    sums = checksums.entries(checksummed(values), checksums.list_files(Path(folder), TOKENIZER_FILE))
     write_json(Path(folder) / RUN_FILE, values | sums)
+
+
+def checksummed(values: dict[str, Any]) -> dict[str, Any]:
+    """The part of a run.json that decides the model."""
+    return values["model"] | ({"adapter": values["adapter"]} if "adapter" in values else {})
 
 
 def read_run(folder: PathLike) -> Run:
@@ -64,7 +71,7 @@ def read_run(folder: PathLike) -> Run:
     config = stored_config(path, values)
     if not isinstance(values.get("train"), dict):
         raise CheckpointError(f"{quoted(path)} is damaged: it has no 'train' section.")
-    return Run(config, values["train"], values["format_version"])
+    return Run(config, values["train"], values["format_version"], values.get("adapter"))
 
 
 def read_tokenizer(folder: PathLike) -> Tokenizer | None:
