@@ -163,6 +163,11 @@ def test_a_bad_row_stops_the_run_with_its_file_and_number_and_cause(row, cause):
     assert re.search(rf"'my\.jsonl' at line 3: .*{cause}", refusal("--data my.jsonl"))
 
 
+def test_a_fault_in_a_tables_first_row_is_named_as_that():
+    Path("my.csv").write_text("prompt,completion\na,b,c\n")
+    assert "'my.csv' at line 2 has 3 cells" in refusal("--data my.csv")
+
+
 def test_a_row_that_the_template_refuses_is_named():
     use_template(styles.GEMMA)
     write_rows("my.jsonl", [PLAIN, {"messages": turns("a", "b")[::-1]}])

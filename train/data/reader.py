@@ -1,6 +1,5 @@
 """Training text: the documents in plain text, JSON and tables, read a piece at a time."""
 
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -67,13 +66,7 @@ class Reader:
 
     def lacks_field(self, path: str) -> bool:
         """Whether its first row shows a file to hold something other than documents or conversations."""
-        if self.holds_chats(path):
-            return False
-        try:
-            next(self.documents(path, lambda size: None), None)
-        except InputError as error:  # any other fault stops the reading itself
-            return isinstance(error, MissingFieldError)
-        return False
+        return self._lacks_text(path) and not self.holds_chats(path)
 
     def chat_rows(self, path: str, on_read: OnRead) -> Iterator[Row]:
         return self._rows(path, [self.text_field, *CHAT_FIELDS], on_read)
@@ -82,11 +75,22 @@ class Reader:
         return holds_conversation(self.first_row(path), self.text_field)
 
     def first_row(self, path: str) -> dict[str, Any]:
-        """Empty for plain text, and where there is a fault, which the reading itself will name."""
-        if self.run_format > 1 and self.format_of(path) != "text":
-            with contextlib.suppress(InputError):
-                return next((row.values for row in self.chat_rows(path, lambda size: None) if row.values), {})
-        return {}
+        """Empty for plain text. A fault is raised only where reading the file as text would not name it."""
+        if self.run_format == 1 or self.format_of(path) == "text":
+            return {}
+        try:
+            return next((row.values for row in self.chat_rows(path, lambda size: None) if row.values), {})
+        except InputError as error:
+            if not isinstance(error, MissingFieldError) and self._lacks_text(path):
+                raise
+            return {}
+
+    def _lacks_text(self, path: str) -> bool:
+        try:
+            next(self.documents(path, lambda size: None), None)
+        except InputError as error:  # any other fault stops the reading itself
+            return isinstance(error, MissingFieldError)
+        return False
 
     def _rows(self, path: str, fields: Sequence[str], on_read: OnRead) -> Iterator[Row]:
         """A table gives only those of `fields` that it has."""
