@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from jaxattn.attention.dot_product import dot_product_attention, explain
     from jaxattn.attention.flax_adapter import flax_attention
     from jaxattn.attention.inspection import attention_weights
+    from jaxattn.attention.paged import paged_attention
     from jaxattn.checkpoints.conversion import load, save
     from jaxattn.checkpoints.model_tokenizer import load_tokenizer
     from jaxattn.context_parallel import context_parallel_attention, from_zigzag, ring_attention, to_zigzag
     from jaxattn.dtypes import supports_native_bf16
+    from jaxattn.engine.engine import Completion, Engine
     from jaxattn.errors import CheckpointError, InputError, UnsupportedError
     from jaxattn.inference import Generation, KVCache, decode_step, generate, prefill, stream
     from jaxattn.loss_scale import LossScaleState, scale_loss, with_loss_scale
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 __all__ = [
     "GPT",
     "CheckpointError",
+    "Completion",
+    "Engine",
     "GPTConfig",
     "Generation",
     "InputError",
@@ -48,6 +52,7 @@ __all__ = [
     "generate",
     "load",
     "load_tokenizer",
+    "paged_attention",
     "prefill",
     "ring_attention",
     "save",
@@ -67,6 +72,8 @@ _MODULES = {
     "attention.decode": ("decode_attention",),
     "attention.dispatch": ("Plan",),
     "dtypes": ("supports_native_bf16",),
+    "attention.paged": ("paged_attention",),
+    "engine.engine": ("Completion", "Engine"),
     "errors": ("CheckpointError", "InputError", "UnsupportedError"),
     "attention.flax_adapter": ("flax_attention",),
     "inference": ("Generation", "KVCache", "decode_step", "generate", "prefill", "stream"),

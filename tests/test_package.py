@@ -29,6 +29,7 @@ LAYERS = [
     ["jaxattn.doctor"],
     ["jaxattn.checkpoints"],
     ["jaxattn.architectures", "jaxattn.text"],
+    ["jaxattn.engine"],
     ["jaxattn.inference"],
     ["jaxattn.model"],
     ["jaxattn.context_parallel"],

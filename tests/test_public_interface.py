@@ -55,6 +55,11 @@ SIGNATURES = {
     "GPTConfig.from_dict": "values",
     "load": 'source, *, dtype="auto", config=None, keep_float32=False, implementation=None',
     "load_tokenizer": "source",
+    "paged_attention": """query, key_pages, value_pages, page_table, lengths, query_lengths, *, scale=None,
+        local_window_size=None, logits_soft_cap=None, sinks=None, implementation=None""",
+    "Engine.__init__": "self, model, *, max_requests=256, cache_tokens=None",
+    "Engine.generate": """self, prompts, *, max_new_tokens, temperature=0.0, top_k=None, top_p=None, eos_id=None,
+        seed=0""",
     "save": "model, directory, *, tokenizer=None, force=False",
     **dict.fromkeys(
         ("generate", "stream"),
@@ -66,7 +71,11 @@ SIGNATURES = {
     "decode_step": "model, tokens, cache, *, active=None",
 }
 # Users unpack these and save them by position, so they cannot grow either.
-TUPLES = {"Generation": "tokens lengths", "LossScaleState": "scale skipped finite_streak inner_state"}
+TUPLES = {
+    "Completion": "tokens logprobs finish_reason",
+    "Generation": "tokens lengths",
+    "LossScaleState": "scale skipped finite_streak inner_state",
+}
 ATTRIBUTES = {
     "Plan": "device implementation backward deterministic workspace_bytes rejected",
     "KVCache": "keys values lengths size overflowed",

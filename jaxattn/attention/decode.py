@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any, NoReturn, cast
 
 import jax
@@ -90,24 +91,30 @@ def refusals(query: jax.Array, key_cache: jax.Array, options: Options) -> dispat
     }
 
 
+def decoder(family: str) -> Decoder:
+    return cast(Decoder, importlib.import_module(f"pallas_kernels.{family}.decode"))
+
+
 # Jitted, so a model traces and compiles the kernel once for all of its layers.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _decode(family: str, options: Options, inputs: Inputs, lengths: jax.Array) -> jax.Array:
     def run(inputs: Inputs, lengths: jax.Array) -> jax.Array:
-        kernel = cast(Decoder, importlib.import_module(f"pallas_kernels.{family}.decode"))
-        return kernel.decode(inputs.query, inputs.key, inputs.value, lengths, options)
+        return decoder(family).decode(inputs.query, inputs.key, inputs.value, lengths, options)
 
     if family == "xla":  # which XLA partitions by itself
         return run(inputs, lengths)
     return partitioning.over_auto_axes(run, *_LAYOUTS, inputs, lengths)
 
 
-def _refuse_derivative(*_: Any) -> NoReturn:
-    raise InputError(
-        "decode_attention has no derivative; use dot_product_attention with is_causal, query_offset and "
-        "key_value_seq_lengths, or put jax.lax.stop_gradient around the arguments."
-    )
+def refusing_derivatives(name: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any) -> NoReturn:
+        raise InputError(
+            f"{name} has no derivative; use dot_product_attention with is_causal, query_offset and "
+            "key_value_seq_lengths, or put jax.lax.stop_gradient around the arguments."
+        )
+
+    return refuse
 
 
-_decode.defvjp(_refuse_derivative, _refuse_derivative)
+_decode.defvjp(*[refusing_derivatives("decode_attention")] * 2)

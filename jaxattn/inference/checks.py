@@ -81,6 +81,12 @@ def token_ids(name: str, ids: Any, vocab_size: int) -> Ids:
     return array.astype(np.int32)
 
 
+def eos_ids(eos_id: Any, vocab_size: int) -> Ids:
+    """None, one id or several, as a flat list."""
+    several = isinstance(eos_id, Iterable) and getattr(eos_id, "ndim", 1) > 0
+    return token_ids("eos_id", eos_id if several else [] if eos_id is None else [eos_id], vocab_size)
+
+
 def prompt_rows(prompts: Any, vocab_size: int) -> list[Ids]:
     if isinstance(prompts, jax.Array):
         refuse_traced("prompts", prompts)

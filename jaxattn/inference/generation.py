@@ -133,14 +133,12 @@ class Request:
         rows = checks.prompt_rows(prompts, config.vocab_size)
         count = checks.whole_number("max_new_tokens", max_new_tokens, 0)
         longest = max(map(len, rows))
-        _check_room(longest, count, config.context_length, "the model's context_length", "")
+        check_room(longest, count, config.context_length, "the model's context_length", "")
         if cache_size is not None:
             cache_size = checks.whole_number("cache_size", cache_size, 1)
-            _check_room(longest, count, cache_size, "cache_size", ", or raise cache_size")
+            check_room(longest, count, cache_size, "cache_size", ", or raise cache_size")
         is_eos = np.zeros(config.vocab_size, bool)
-        if eos_id is not None:
-            several = isinstance(eos_id, Iterable) and getattr(eos_id, "ndim", 1) > 0
-            is_eos[checks.token_ids("eos_id", eos_id if several else [eos_id], config.vocab_size)] = True
+        is_eos[checks.eos_ids(eos_id, config.vocab_size)] = True
         is_padding = np.zeros(config.vocab_size, bool)
         if vocab_size is not None:
             is_padding[checks.whole_number("vocab_size", vocab_size, 1) :] = True
@@ -181,7 +179,7 @@ def _checked_request(model: GPT, **arguments: Any) -> Request:
     return Request.of(model.config, **arguments)
 
 
-def _check_room(prompt: int, count: int, limit: int, holder: str, other_cure: str) -> None:
+def check_room(prompt: int, count: int, limit: int, holder: str, other_cure: str) -> None:
     if prompt + count > limit:
         fewer = f"Ask for at most {limit - prompt} new tokens, or shorten" if prompt < limit else "Shorten"
         raise InputError(

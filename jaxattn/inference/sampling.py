@@ -24,6 +24,8 @@ _FAR = 1e30  # keeps the settings and their reciprocals within float32
 
 
 class Sampling(NamedTuple):
+    """Each setting is one value, or [batch, 1]."""
+
     is_greedy: Any
     temperature: Any
     top_k: Any  # the vocabulary's size or more keeps all
@@ -41,6 +43,7 @@ def sampling_settings(
     min_p: Any = None,
     repetition_penalty: Any = 1.0,
     seed: Any = 0,
+    first_copy: int = 0,
 ) -> Sampling:
     if (temperature := checks.real_number("temperature", temperature)) < 0:
         raise InputError(f"temperature is {temperature}; pass a number above 0, or 0 for greedy decoding.")
@@ -61,17 +64,18 @@ def sampling_settings(
         np.float32(max(top_p or 1, 1 / _FAR)),
         np.float32(min_p or 0),
         np.float32(np.clip(penalty, 1 / _FAR, _FAR)),
-        _row_keys(prompts, checks.whole_number("seed", seed)),
+        _row_keys(prompts, checks.whole_number("seed", seed), first_copy),
     )
 
 
-def _row_keys(prompts: Sequence[checks.Ids], seed: int) -> np.ndarray:
+def _row_keys(prompts: Sequence[checks.Ids], seed: int, first_copy: int) -> np.ndarray:
     """A row's key comes from its prompt, not from its place in the batch. Copies of a prompt are numbered."""
     copies: collections.Counter[bytes] = collections.Counter()
     digests = []
     for prompt in prompts:
         text = prompt.astype("<i4").tobytes()
-        digests.append(hashlib.blake2b(f"{seed:x} {copies[text]} ".encode() + text, digest_size=8).digest())
+        name = f"{seed:x} {first_copy + copies[text]} "
+        digests.append(hashlib.blake2b(name.encode() + text, digest_size=8).digest())
         copies[text] += 1
     return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
 
@@ -87,20 +91,21 @@ def penalised(
 def sample(logits: Float[Array, "batch vocab"], sampling: Sampling, index: Array) -> Int[Array, "batch"]:
     """Each row's new token number `index`. Where a row's logits hold NaN or +inf, it is such a token."""
 
-    def noise(key_data: Array) -> Array:
+    def noise(key_data: Array, index: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(key_data, impl="threefry2x32"), index)
         return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
 
     def draw() -> Array:
         top = logit_of(likeliest, logits)
-        scores = (logits - top[:, None]) / sampling.temperature + jax.vmap(noise)(sampling.keys)
+        indices = jnp.broadcast_to(index, (len(logits), 1))[:, 0]
+        scores = (logits - top[:, None]) / sampling.temperature + jax.vmap(noise)(sampling.keys, indices)
         token = lax.argmax(jnp.where(kept(logits, top[:, None], sampling), scores, -jnp.inf), 1, jnp.int32)
-        return jnp.where(jnp.isfinite(top) & ~sampling.is_greedy, token, likeliest)
+        return jnp.where(jnp.isfinite(top) & ~jnp.ravel(sampling.is_greedy), token, likeliest)
 
     likeliest = lax.argmax(logits, 1, jnp.int32)
     if current_hardware(logits).platform == "gpu":  # where a branch is slow, and the noise is cheap
         return draw()
-    return lax.cond(sampling.is_greedy, lambda: likeliest, draw)
+    return lax.cond(jnp.all(sampling.is_greedy), lambda: likeliest, draw)
 
 
 def logit_of(token: Int[Array, "batch"], logits: Float[Array, "batch vocab"]) -> Float[Array, "batch"]:
@@ -118,7 +123,7 @@ def kept(logits: Float[Array, "batch vocab"], top: Float[Array, "batch 1"], samp
         return jnp.maximum(floor, _threshold(logits, mass, sampling.top_p * mass.sum(1, keepdims=True)))
 
     def raise_floor(wanted: Array, search: Callable[[], Array], floor: Array) -> Array:
-        return lax.cond(wanted, search, lambda: floor)
+        return lax.cond(jnp.any(wanted), lambda: jnp.where(wanted, search(), floor), lambda: floor)
 
     floor = raise_floor(sampling.top_k < logits.shape[1], by_count, jnp.zeros(top.shape, jnp.uint32))
     is_likely = (logits - top) / sampling.temperature >= jnp.log(sampling.min_p)

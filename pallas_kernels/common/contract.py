@@ -18,6 +18,8 @@ from pallas_kernels.common.mods import Program
 # From each compute capability up to the next. A device tells its own, but a planned card is not there to ask.
 _SHARED_MEMORY_KIB = {(0, 0): 48, (7, 0): 64, (8, 0): 163, (8, 6): 99, (9, 0): 227, (11, 0): 99}
 
+LEAST_PAGE = 16
+
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
@@ -175,5 +177,17 @@ class Decoder(Protocol):
         value_cache: jax.Array,
         lengths: jax.Array,
         options: Options,
+        page_table: jax.Array | None = None,
+        sinks: jax.Array | None = None,
     ) -> jax.Array:
-        """The queries are a row's last tokens, and int32 `lengths` [batch] counts them too."""
+        """The queries are a row's last tokens, and int32 `lengths` [batch] counts them too.
+
+        The caches are [pages, page_size, kv_heads, dim]. With an int32 `page_table` [batch, most pages], whose
+        entries are all pages, the size is a multiple of `LEAST_PAGE`. Without, row i has page i alone.
+        `options.soft_cap` applies, and so do float32 `sinks` [heads]. A query that sees no key gives 0.
+        """
+
+
+def cache_slots(key_cache: jax.Array, page_table: jax.Array | None) -> int:
+    """The most tokens that a `Decoder`'s row can have."""
+    return key_cache.shape[1] * (1 if page_table is None else page_table.shape[1])

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from pallas_kernels.common import masking
-from pallas_kernels.common.contract import Options
+from pallas_kernels.common.contract import Options, cache_slots
 from pallas_kernels.common.varying import vary_like
 from pallas_kernels.xla.fwd import OnlineSoftmax
 from pallas_kernels.xla.products import product
@@ -19,10 +19,35 @@ BLOCK = 1024  # each step of a loop costs a GPU several launches and a trip to t
 
 
 def decode(
-    query: jax.Array, key_cache: jax.Array, value_cache: jax.Array, lengths: jax.Array, options: Options
+    query: jax.Array,
+    key_cache: jax.Array,
+    value_cache: jax.Array,
+    lengths: jax.Array,
+    options: Options,
+    page_table: jax.Array | None = None,
+    sinks: jax.Array | None = None,
+) -> jax.Array:
+    def of_rows(query: jax.Array, lengths: jax.Array, table: jax.Array | None) -> jax.Array:
+        return _of_rows(query, key_cache, value_cache, lengths, options, table, sinks)
+
+    if page_table is None or options.hardware.platform != "cpu":
+        return of_rows(query, lengths, page_table)
+    # Paged rows are many, and most are often empty. A CPU loses nothing by giving each its own loop.
+    rows = query[:, None], lengths[:, None], page_table[:, None]
+    return lax.map(lambda row: of_rows(*row)[0], rows)
+
+
+def _of_rows(
+    query: jax.Array,
+    key_cache: jax.Array,
+    value_cache: jax.Array,
+    lengths: jax.Array,
+    options: Options,
+    page_table: jax.Array | None,
+    sinks: jax.Array | None,
 ) -> jax.Array:
     batch, queries, heads, dim = query.shape
-    _, slots, kv_heads, _ = key_cache.shape
+    slots, kv_heads = cache_slots(key_cache, page_table), key_cache.shape[2]
     on_cpu = options.hardware.platform == "cpu"
     block = min(CPU_BLOCK if on_cpu else BLOCK, masking.decoding_reach(options, queries, slots))
     lengths = jnp.clip(lengths, 0, slots)
@@ -34,26 +59,33 @@ def decode(
     def accumulate(index: jax.Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
         first_new = first_key + index * block
         start = jnp.minimum(first_new, slots - block)  # the last block moves back to fit
-        key, value = (_read(cache, start.ravel(), block) for cache in (key_cache, value_cache))
+        key, value = (_read(cache, page_table, start.ravel(), block) for cache in (key_cache, value_cache))
         if not on_cpu:  # or XLA lays the whole cache out as the products want it, before the loop
             key, value = with_layout_constraint((key, value), Layout(major_to_minor=(0, 1, 2, 3)))
         column = start + jnp.arange(block, dtype=jnp.int32)
         visible = band.visible(jnp.arange(queries, dtype=jnp.int32)[:, None], column) & (column >= first_new)
         logits = product("bqhgd,bkhd->bhgqk", grouped, key, query.dtype, options) * options.scale
+        if options.soft_cap is not None:
+            logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)
         logits = jnp.where(visible[:, None, None], logits, -jnp.inf)
         value = jnp.where(visible.any(1)[:, :, None, None], value, 0)  # a weight of 0 would not stop a NaN
         return softmax.update(logits, lambda x: product("bhgqk,bkhd->bhgqd", x, value, query.dtype, options))
 
-    empty = vary_like(
-        OnlineSoftmax.empty(grouped.transpose(0, 2, 3, 1, 4)), (key_cache, value_cache, lengths)
-    )
+    empty = OnlineSoftmax.empty(grouped.transpose(0, 2, 3, 1, 4))
+    if sinks is not None:
+        logits = jnp.broadcast_to(sinks.reshape(1, kv_heads, -1, 1, 1), (*empty.row_max.shape, 1))
+        empty = empty.update(logits, lambda _: empty.values)
+    empty = vary_like(empty, (key_cache, value_cache, lengths))
     steps = (jnp.max(lengths - first_key.ravel()) + block - 1) // block
     out = lax.fori_loop(jnp.int32(0), steps, accumulate, empty).out()
     return out.astype(query.dtype).transpose(0, 3, 1, 2, 4).reshape(query.shape)
 
 
-def _read(cache: jax.Array, starts: jax.Array, size: int) -> jax.Array:
+def _read(cache: jax.Array, page_table: jax.Array | None, starts: jax.Array, size: int) -> jax.Array:
     """`size` slots of each row, from one start for all or from one for each."""
+    if page_table is not None:
+        page, offset = divmod(starts[:, None] + jnp.arange(size, dtype=jnp.int32), cache.shape[1])
+        return cache[jnp.take_along_axis(page_table, page, axis=1), offset]
     if len(starts) == 1:
         return lax.dynamic_slice_in_dim(cache, starts[0], size, axis=1)
     return jax.vmap(lambda row, start: lax.dynamic_slice_in_dim(row, start, size))(cache, starts)

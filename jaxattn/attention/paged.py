@@ -1,0 +1,194 @@
+"""`paged_attention`: a mixed batch of prompts' chunks and single tokens, over a cache in pages.
+
+It runs on the decoding kernels, whose rows each have a few queries. One launch takes the requests with one
+token. Another takes the chunks, cut from their ends into rows of `TILE` tokens.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from jaxattn.attention import arguments, decode, dispatch, sharding
+from jaxattn.errors import InputError
+from jaxattn.hardware import current_hardware
+from pallas_kernels.common.contract import LEAST_PAGE, Options
+from pallas_kernels.common.varying import vary_together
+
+TILE = decode.MAX_QUERIES
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Requests:
+    """Where each request's keys lie, and which of the tokens are its own."""
+
+    page_table: jax.Array
+    lengths: jax.Array
+    query_lengths: jax.Array
+    most_chunks: int = dataclasses.field(metadata={"static": True})
+    """How many may have more than one token. With 0, and as many tokens as requests, token i is request i's."""
+
+
+def paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike,
+    page_table: ArrayLike,
+    lengths: arguments.Integers,
+    query_lengths: arguments.Integers,
+    *,
+    scale: float | jax.Array | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    implementation: str | None = None,
+) -> Float[Array, "tokens heads dim"]:
+    """Causal attention of each request's newest tokens, at a cost that follows the tokens in use.
+
+    The pages already hold the new tokens. What the unused slots, pages and entries of the table hold reaches
+    nothing. There is no gradient.
+
+    Args:
+        query: [tokens, heads, dim]: the requests' new tokens end to end. Rows past their sum give 0.
+        key_pages: [pages, page_size, kv_heads, dim]. The kernels take page sizes that are multiples of 16.
+        value_pages: like `key_pages`.
+        page_table: [requests, most pages]: each request's pages, in order. Requests may share pages.
+        lengths: [requests], each one's tokens, the new ones included. May be traced.
+        query_lengths: [requests], the new tokens of each, which may be 0. May be traced.
+        scale: 1 / sqrt(dim) by default.
+        local_window_size: how many keys a query sees to the left of its own position, or (left, right).
+        logits_soft_cap: the logits become `cap * tanh(logits / cap)`.
+        sinks: [heads], a logit for each head that joins the softmax and has no value.
+        implementation: "hopper", "triton", "turing", "xla" or "auto".
+
+    Raises:
+        InputError: an argument is wrong.
+        UnsupportedError: the named implementation cannot take the call.
+    """
+    named = {"query": query, "key_pages": key_pages, "value_pages": value_pages}
+    query, key_pages, value_pages = (arguments.float_array(name, x) for name, x in named.items())
+    if query.ndim != 3 or key_pages.ndim != 4 or value_pages.shape != key_pages.shape:
+        raise InputError(
+            f"query has shape {query.shape}, key_pages {key_pages.shape} and value_pages {value_pages.shape}; "
+            "pass [tokens, heads, dim], and twice [pages, page_size, kv_heads, dim]."
+        )
+    requests = _checked_requests(page_table, lengths, query_lengths, len(query), *key_pages.shape[:2])
+    options = {"scale": scale, "local_window_size": local_window_size, "logits_soft_cap": logits_soft_cap}
+    return attend_pages(
+        query, key_pages, value_pages, requests, sinks=sinks, implementation=implementation, **options
+    )
+
+
+def attend_pages(
+    query: jax.Array,
+    key_pages: jax.Array,
+    value_pages: jax.Array,
+    requests: Requests,
+    *,
+    implementation: str | None = None,
+    **options: Any,
+) -> jax.Array:
+    """`paged_attention` for a caller that has checked its requests."""
+    hardware = current_hardware(query, key_pages, value_pages)
+    call = arguments.parse(hardware, query, key_pages[:1], value_pages[:1], is_causal=True, **options)
+    rows = jax.ShapeDtypeStruct(
+        (len(query) // TILE + len(requests.lengths), TILE, *query.shape[1:]), query.dtype
+    )
+    reasons, reason = decode.refusals(rows, key_pages, call.options), None  # type: ignore[arg-type]
+    if key_pages.shape[1] % LEAST_PAGE:
+        reason = f"the page size {key_pages.shape[1]} is no multiple of {LEAST_PAGE}"
+    if any(
+        sharding.split_mesh(key_pages, kind)
+        for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit)
+    ):
+        reason = "the pages lie on several devices, outside shard_map"
+    reasons = {name: own or (None if name == "xla" else reason) for name, own in reasons.items()}
+    family = dispatch.choose_among(reasons, implementation, hardware, query.dtype)
+    operands = call.inputs.query[0], key_pages, value_pages, requests, call.sinks
+    return _attend(family, call.options, *vary_together(operands))
+
+
+# Jitted, so a model traces and compiles the kernels once for all of its layers.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _attend(
+    family: str,
+    options: Options,
+    query: jax.Array,
+    key_pages: jax.Array,
+    value_pages: jax.Array,
+    requests: Requests,
+    sinks: jax.Array | None,
+) -> jax.Array:
+    def run(rows: jax.Array, table: jax.Array, lengths: jax.Array) -> jax.Array:
+        return decode.decoder(family).decode(rows, key_pages, value_pages, lengths, options, table, sinks)
+
+    tokens, table = len(query), jnp.clip(requests.page_table, 0, len(key_pages) - 1)
+    lengths = jnp.clip(requests.lengths, 0, table.shape[1] * key_pages.shape[1])
+    counts = jnp.clip(requests.query_lengths, 0, tokens)
+    if not requests.most_chunks and tokens == len(counts):
+        return run(query[:, None], table, jnp.where(counts > 0, lengths, 0))[:, 0]
+
+    ends, token = jnp.cumsum(counts), jnp.arange(tokens, dtype=jnp.int32)
+    owner = _owners(ends, token)
+    out = run(query.at[ends - 1].get(mode="clip")[:, None], table, jnp.where(counts == 1, lengths, 0))[
+        owner, 0
+    ]
+    if requests.most_chunks:
+        tile_ends = jnp.cumsum(jnp.where(counts > 1, -(-counts // TILE), 0))
+        tile = jnp.arange(tokens // TILE + requests.most_chunks, dtype=jnp.int32)
+        request = _owners(tile_ends, tile)
+        later = (tile_ends[request] - 1 - tile) * TILE  # the request's tokens after this tile
+        # A first tile reaches back before its request's tokens. Those rows are never read.
+        own = (ends[request] - later - TILE)[:, None] + jnp.arange(TILE, dtype=jnp.int32)
+        tile_lengths = jnp.where(later >= 0, jnp.maximum(lengths[request] - later, 0), 0)
+        tiles = run(query.at[own].get(mode="clip"), table[request], tile_lengths)
+        place = tile_ends[owner] * TILE - (ends[owner] - token)
+        of_chunks = tiles.reshape(-1, *query.shape[1:]).at[place].get(mode="clip")
+        out = jnp.where((counts[owner] > 1)[:, None, None], of_chunks, out)
+    return jnp.where((token < ends[-1])[:, None, None], out, 0)
+
+
+_attend.defvjp(*[decode.refusing_derivatives("paged_attention")] * 2)
+
+
+def _owners(ends: jax.Array, items: jax.Array) -> jax.Array:
+    """The request whose range holds each item, or the last one."""
+    return (ends[:-1] <= items[:, None]).sum(1, dtype=jnp.int32)
+
+
+def _checked_requests(
+    table: Any, lengths: Any, counts: Any, tokens: int, pages: int, page_size: int
+) -> Requests:
+    """Values on the host are checked. Those on a device are clamped, since reading them would stall it."""
+    shape = arguments.as_array("page_table", table).shape
+    if len(shape) != 2 or not min(shape) or shape[1] * page_size > 2**30 or lengths is None or counts is None:
+        raise InputError(
+            f"page_table has shape {shape}; pass [requests, most pages] for at most 2**30 tokens a request, "
+            "with lengths and query_lengths of [requests]."
+        )
+    checked = (
+        arguments.saturated(arguments.integers("page_table", table, shape, "[requests, most pages]")),
+        arguments.lengths("lengths", lengths, shape[0], shape[1] * page_size),
+        arguments.lengths("query_lengths", counts, shape[0], tokens),
+    )
+    table, lengths, counts = (
+        None if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)) else np.asarray(x)
+        for x in (table, lengths, counts)
+    )
+    if counts is not None and counts.sum() > tokens:
+        raise InputError(f"query_lengths add up to {counts.sum()}, and query has {tokens} tokens.")
+    if counts is not None and lengths is not None and (counts > lengths).any():
+        raise InputError("A request's query_lengths is above its lengths, which count the new tokens too.")
+    if table is not None and lengths is not None:
+        used = table[np.arange(shape[1]) * page_size < lengths.reshape(-1, 1)]
+        for page in used[(used < 0) | (used >= pages)][:1]:
+            raise InputError(f"page_table holds {page} among a request's pages, and there are {pages}.")
+    chunks = min(shape[0], tokens // 2) if counts is None else int((counts > 1).sum())
+    return Requests(*checked, most_chunks=chunks)  # type: ignore[arg-type]

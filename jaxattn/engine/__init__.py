@@ -1,0 +1,1 @@
+"""Continuous batching over a paged cache. The scheduler and the page pool never touch a device."""

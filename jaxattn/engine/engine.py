@@ -1,0 +1,242 @@
+"""`Engine`: many requests at once, each with its own settings."""
+
+import collections
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxattn.engine.pages import PagePool
+from jaxattn.engine.programs import MOST_LIKELIEST
+from jaxattn.engine.request import FinishReason, Request, Settings
+from jaxattn.engine.runner import Runner, Scored, Sent
+from jaxattn.engine.scheduler import Scheduler
+from jaxattn.engine.sizes import choose_sizes, device_of
+from jaxattn.errors import InputError
+from jaxattn.inference import checks
+from jaxattn.inference.generation import Prompts, check_room
+from jaxattn.inference.loop import NOT_FINITE
+from jaxattn.inference.sampling import sampling_settings
+from jaxattn.model.gpt import GPT
+
+
+class Completion(NamedTuple):
+    """What `Engine.generate` returns for a prompt."""
+
+    tokens: list[int]
+    """The new ones, with the EOS that ended them."""
+    logprobs: list[float]
+    """Of each, under the model itself: before penalties and temperature."""
+    finish_reason: FinishReason
+    """"stop" at an EOS, "length" at max_new_tokens, or "error" where the logits were not finite."""
+
+
+class Stats(NamedTuple):
+    running: int
+    waiting: int
+    pages: int
+    free_pages: int
+    preemptions: int
+
+
+class Engine:
+    """Continuous batching over a paged KV cache, with chunked prefill, prefix caching and preemption.
+
+    It takes the cache's memory and compiles all of its programs when it is made. Public is `generate`; the
+    other methods serve the commands, and may change. One thread at a time may use it, but any may call `request`.
+
+    Args:
+        model: The GPT, on one device.
+        max_requests: How many run at once. Others wait.
+        cache_tokens: The tokens that the cache holds for all together. By default most of a GPU's free memory.
+        step_tokens: The most tokens of a step. Fewer shorten the pauses that a new prompt causes the others.
+        page_size: The tokens of a page, a multiple of 16. Prefixes are shared in whole pages.
+        vocab_size: The tokenizer's. Ids from there on only pad the model's, and are never chosen.
+    """
+
+    def __init__(
+        self,
+        model: GPT,
+        *,
+        max_requests: int = 256,
+        cache_tokens: int | None = None,
+        step_tokens: int | None = None,
+        page_size: int = 16,
+        vocab_size: int | None = None,
+    ) -> None:
+        checks.check_model(model)
+        checks.refuse_traced("model", model)
+        device, self.config = device_of(model), model.config
+        sizes = choose_sizes(model, device, max_requests, cache_tokens, step_tokens, page_size, vocab_size)
+        self.max_length = min(model.config.context_length, sizes.pages * sizes.page_size)
+        """The most tokens of a prompt and its answer together."""
+        self._runner = Runner(model, sizes, device)
+        limits = {"slots": sizes.slots, "budget": sizes.tokens[-1], "most_chunks": sizes.most_chunks}
+        self._scheduler = Scheduler(PagePool(sizes.pages), page_size=sizes.page_size, **limits)
+        self._in_flight: Sent | None = None
+
+    def generate(
+        self,
+        prompts: Prompts,
+        *,
+        max_new_tokens: int | Sequence[int],
+        temperature: float | Sequence[float] = 0.0,
+        top_k: int | Sequence[int | None] | None = None,
+        top_p: float | Sequence[float | None] | None = None,
+        min_p: float | Sequence[float | None] | None = None,
+        repetition_penalty: float | Sequence[float] = 1.0,
+        presence_penalty: float | Sequence[float] = 0.0,
+        frequency_penalty: float | Sequence[float] = 0.0,
+        logit_bias: Mapping[int, float] | Sequence[Mapping[int, float] | None] | None = None,
+        eos_id: Any = None,
+        seed: int | Sequence[int] = 0,
+    ) -> list[Completion]:
+        """Continue each prompt. Each setting is one value, or a list with one for each prompt.
+
+        The settings that `jaxattn.generate` has too mean the same, and a seed draws the same numbers.
+
+        Args:
+            presence_penalty: Is taken from the logit of each token that the answer already holds.
+            frequency_penalty: Is taken from it once for each time.
+            logit_bias: Is added to the logits of its tokens.
+            eos_id: An id, or a tuple or set of ids, for all prompts; or a list with one such for each.
+
+        Raises:
+            InputError: an argument is wrong. Nothing has run then.
+        """
+        settings = {name: value for name, value in locals().items() if name not in ("self", "prompts")}
+        rows = checks.prompt_rows(prompts, self.config.vocab_size)
+        each = {name: _for_each(name, value, len(rows)) for name, value in settings.items()}
+        copies: collections.Counter[bytes] = collections.Counter()
+        requests = []
+        for index, row in enumerate(rows):
+            own = {name: values[index] for name, values in each.items()}
+            requests.append(self.request(row, copy=copies[row.tobytes()], **own))
+            copies[row.tobytes()] += 1
+        try:
+            for request in requests:
+                self.add(request)
+            while self.is_busy:
+                self.step()
+        finally:  # after Ctrl-C, the next call should not wait for these
+            for request in requests:
+                self.cancel(request)
+        for index in (index for index, request in enumerate(requests) if request.finish_reason == "error"):
+            logging.getLogger("jaxattn").warning("The model's logits for prompt %d are not finite.", index)
+        return [Completion(x.output, x.logprobs, x.finish_reason or "cancelled") for x in requests]
+
+    def request(
+        self,
+        prompt: Iterable[int],
+        *,
+        max_new_tokens: int,
+        eos_id: int | Iterable[int] | None = None,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
+        top_logprobs: int = 0,
+        prompt_logprobs: bool = False,
+        copy: int = 0,
+        **sampling: Any,
+    ) -> Request:
+        """Check a request, for `add`. Another `copy` of a prompt draws other numbers from the same seed."""
+        vocab = self.config.vocab_size
+        if not (ids := checks.token_ids("The prompt", prompt, vocab)).size:
+            raise InputError("The prompt is empty; give it at least one token, such as the BOS id.")
+        count = checks.whole_number("max_new_tokens", max_new_tokens, 0)
+        check_room(len(ids), count, self.config.context_length, "the model's context_length", "")
+        check_room(len(ids), count, self.max_length, "the engine's cache_tokens", ", or raise cache_tokens")
+        if not isinstance(biases := {} if logit_bias is None else logit_bias, Mapping):
+            raise InputError(f"logit_bias is {logit_bias!r:.80}; pass a dict from token ids to numbers.")
+        biased = checks.token_ids("logit_bias", list(biases), vocab).tolist()
+        settings = Settings(
+            max_new_tokens=count,
+            eos_ids=frozenset(checks.eos_ids(eos_id, vocab).tolist()),
+            sampling=sampling_settings([ids], first_copy=copy, **sampling),
+            presence_penalty=_moderate("presence_penalty", presence_penalty),
+            frequency_penalty=_moderate("frequency_penalty", frequency_penalty),
+            logit_bias={
+                x: _moderate("A logit_bias", bias) for x, bias in zip(biased, biases.values(), strict=True)
+            },
+            top_logprobs=checks.whole_number("top_logprobs", top_logprobs, 0, MOST_LIKELIEST),
+            prompt_logprobs=bool(prompt_logprobs),
+        )
+        return Request(ids.tolist(), len(ids), settings)
+
+    def add(self, request: Request) -> None:
+        self._scheduler.add(request)
+
+    def cancel(self, request: Request) -> None:
+        """Its pages are free at once. A finished request stays as it is."""
+        self._scheduler.finish(request, "cancelled")
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._scheduler.running or self._scheduler.waiting or self._in_flight)
+
+    @property
+    def stats(self) -> Stats:
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        return Stats(
+            len(scheduler.running), len(scheduler.waiting), pool.size, pool.free, scheduler.preemptions
+        )
+
+    def step(self) -> list[Request]:
+        """Send the next step, and then wait for the one before. Returns those that got a token or ended."""
+        step = self._scheduler.schedule()
+        sent, self._in_flight = self._in_flight, self._runner.send(step) if step.work else None
+        if sent is None:
+            return []
+        for scored in sent.scored:
+            _keep_scores(scored)
+        if sent.choices is None:
+            return []
+        tokens, bits = np.asarray(sent.choices)
+        progressed = []
+        for work, token, logprob in zip(
+            sent.sampled, tokens.tolist(), bits.view(np.float32).tolist(), strict=False
+        ):
+            if (request := work.request).attempt != work.attempt:
+                continue
+            if token == NOT_FINITE:
+                del request.top_logprobs[len(request.logprobs) :]
+                self._scheduler.fail(request)
+            else:
+                if request.settings.max_new_tokens:
+                    request.logprobs.append(logprob)
+                self._scheduler.record(request, token)
+            progressed.append(request)
+        return progressed
+
+
+def _keep_scores(scored: Scored) -> None:
+    for (work, position), logprob, tokens, values in zip(
+        scored.rows, *(x.tolist() for x in jax.device_get(scored.results)), strict=False
+    ):
+        if (request := work.request).attempt != work.attempt:
+            continue
+        likeliest = list(zip(tokens, values, strict=True))[: request.settings.top_logprobs]
+        if position >= request.prompt_length:
+            request.top_logprobs += [likeliest] * bool(request.settings.max_new_tokens)
+        elif position == len(request.prompt_logprobs) + 1:  # after a preemption, some come twice
+            request.prompt_logprobs.append(logprob)
+            request.prompt_top_logprobs.append(likeliest)
+
+
+def _for_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    several = (list,) if name == "eos_id" else (list, tuple)
+    if not (isinstance(value, several) or getattr(value, "ndim", 0)):
+        return [value] * count
+    if len(value) != count:
+        cure = " For several ids that end every prompt, pass a tuple." * (name == "eos_id")
+        raise InputError(
+            f"{name} has {len(value)} values; pass one, or one for each of the {count} prompts.{cure}"
+        )
+    return value
+
+
+def _moderate(name: str, value: Any) -> float:
+    """Times a count of tokens, it stays within float32."""
+    return float(np.clip(checks.real_number(name, value), -1e20, 1e20))

@@ -1,0 +1,210 @@
+"""Owns the engine's arrays on the device, and turns a scheduler's step into calls of compiled programs."""
+
+import concurrent.futures
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxattn.engine import programs
+from jaxattn.engine.programs import ON_DEVICE, Cache, Choices, Habits
+from jaxattn.engine.request import Request
+from jaxattn.engine.scheduler import Step, Work
+from jaxattn.inference.loop import COMPILER_OPTIONS
+from jaxattn.inference.sampling import sampling_settings
+from jaxattn.model.gpt import GPT
+from jaxattn.model.weights import FlatModel
+
+_SCORED_ROWS = 128  # at a time
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sizes:
+    slots: int
+    pages: int
+    page_size: int
+    most_pages: int  # of a request
+    vocab_size: int
+    most_chunks: int
+    rows: list[int]
+    """The buckets of a step with one token a request, ascending, up to `slots`."""
+    tokens: list[int]
+    """Those of any other step. The last is the budget."""
+
+
+class Scored(NamedTuple):
+    """Rows of `programs.score`: each one's work, and the position whose token it scores."""
+
+    rows: list[tuple[Work, int]]
+    results: tuple[jax.Array, ...]
+
+
+class Sent(NamedTuple):
+    """A step that the device may still be running."""
+
+    sampled: list[Work]
+    choices: jax.Array | None
+    scored: list[Scored]
+
+
+class Runner:
+    def __init__(self, model: GPT, sizes: Sizes, device: Any) -> None:
+        self._model, self._sizes, config = FlatModel.of(model), sizes, model.config
+
+        def zeros(dtype: Any, *shape: int) -> jax.Array:
+            return jnp.zeros(shape, dtype, device=device)
+
+        shape = sizes.pages, sizes.page_size, config.kv_heads, config.head_size
+        layers = [(zeros(x.attention.dtype, *shape), zeros(x.attention.dtype, *shape)) for x in model.blocks]
+        self._cache = Cache(layers, zeros(jnp.int32, sizes.slots, sizes.most_pages))
+        self._newest = zeros(jnp.int32, sizes.slots)
+        self._habits = Habits(*(zeros(x, sizes.slots, config.vocab_size) for x in (jnp.int32, jnp.float32)))
+        # Each slot's row of `Choices`. The last is the padding's.
+        blank = Choices(
+            sampling_settings([np.zeros(0, np.int32)]), np.int32(0), np.False_, *np.zeros(2, np.float32)
+        )
+        self._choices = jax.tree.map(lambda x: np.tile(x, (sizes.slots + 1, 1)), blank)
+        self._is_plain = np.ones(sizes.slots + 1, bool)
+        self._programs = self._compile()
+
+    def send(self, step: Step) -> Sent:
+        """Returns at once."""
+        for request in step.admitted:
+            self._admit(request)
+        hidden, ends = self._forward(step.work)
+        sampled = [(work, end - 1) for work, end in zip(step.work, ends, strict=True) if work.samples]
+        choices = self._choose(hidden, sampled) if sampled else None
+        return Sent([work for work, _ in sampled], choices, self._score(hidden, step.work, ends))
+
+    def _admit(self, request: Request) -> None:
+        settings, sampling, slot = request.settings, request.settings.sampling, np.int32(request.slot)
+        penalties = settings.presence_penalty, settings.frequency_penalty
+        has_habits = bool(any(penalties) or settings.logit_bias or sampling.repetition_penalty != 1)
+        row = Choices(sampling, 0, has_habits, *penalties)
+        for array, value in zip(jax.tree.leaves(self._choices), jax.tree.leaves(row), strict=True):
+            array[slot] = value
+        self._is_plain[slot] = sampling.is_greedy and not has_habits
+        if request.cached_tokens or request.has_shared:  # a step enters only the pages that it writes
+            pages = np.zeros(self._sizes.most_pages, np.int32)
+            pages[: len(request.pages)] = request.pages
+            table = self._programs["pages"](self._cache.page_table, slot, pages)
+            self._cache = self._cache._replace(page_table=table)
+        if has_habits:
+            vocab = self._habits.bias.shape[1]
+            counts, bias = 2 * np.bincount(request.output, minlength=vocab), np.zeros(vocab, np.float32)
+            counts[request.tokens[: request.prompt_length]] |= 1
+            bias[list(settings.logit_bias)] = list(settings.logit_bias.values())
+            self._habits = self._programs["habits"](self._habits, slot, Habits(counts.astype(np.int32), bias))
+
+    def _forward(self, work: list[Work]) -> tuple[jax.Array, list[int]]:
+        """Also returns where each request's tokens end."""
+        sizes, ids, pages = self._sizes, [], []
+        for request, start, size, _, _ in work:
+            if size == 1:
+                ids.append(request.tokens[start] if start < len(request.tokens) else ON_DEVICE)
+                pages.append(request.pages[start // sizes.page_size])
+            else:
+                ids += request.tokens[start : start + size]
+                pages += np.take(request.pages, np.arange(start, start + size) // sizes.page_size).tolist()
+        slots, starts, counts = np.array([(x.request.slot, x.start, x.size) for x in work], np.int32).T
+        ends, is_mixed = np.cumsum(counts), len(ids) > len(work)
+        bucket = _bucket(sizes.tokens if is_mixed else sizes.rows, len(ids))
+        positions = np.arange(len(ids)) + np.repeat(starts + counts - ends, counts)
+        tokens = _padded(
+            [ids, positions, pages, np.repeat(slots, counts)], bucket, (0, 0, sizes.pages, sizes.slots)
+        )
+        rows = _padded([slots, starts + counts, counts], min(bucket, sizes.slots), (sizes.slots, 0, 0))
+        program = self._programs["mixed" if is_mixed else "decode", bucket]
+        hidden, self._cache = program(self._model, self._cache, self._newest, tokens, rows)
+        return hidden, ends.tolist()
+
+    def _choose(self, hidden: jax.Array, sampled: list[tuple[Work, int]]) -> jax.Array:
+        bucket = _bucket(self._sizes.rows, len(sampled))
+        columns = [[place for _, place in sampled], [work.request.slot for work, _ in sampled]]
+        rows = _padded(columns, bucket, (0, self._sizes.slots))
+        if self._is_plain[rows[1]].all():
+            result, self._newest, _ = self._programs["greedy", bucket](
+                self._model, hidden, self._newest, None, rows, None
+            )
+        else:
+            choices = jax.tree.map(lambda x: x[rows[1]], self._choices)
+            choices.index[: len(sampled), 0] = [
+                x.start + x.size - x.request.prompt_length for x, _ in sampled
+            ]
+            arguments = self._model, hidden, self._newest, self._habits, rows, choices
+            result, self._newest, self._habits = self._programs["sampled", bucket](*arguments)
+        result.copy_to_host_async()
+        return result
+
+    def _score(self, hidden: jax.Array, work: list[Work], ends: list[int]) -> list[Scored]:
+        wanted, places = [], []
+        for one, end in zip(work, ends, strict=True):
+            request, settings, stop = one.request, one.request.settings, one.start + one.size
+            if settings.prompt_logprobs or settings.top_logprobs:
+                first = max(one.start, len(request.prompt_logprobs)) + 1
+                positions = [*range(first, min(stop + 1, request.prompt_length))] * settings.prompt_logprobs
+                for position in positions + [stop] * bool(one.samples and settings.top_logprobs):
+                    wanted.append((one, position))
+                    target = request.tokens[position] if position < len(request.tokens) else 0
+                    places.append((end - 1 - (stop - position), target))
+        scored = []
+        for first in range(0, len(wanted), _SCORED_ROWS):
+            rows = _padded(np.transpose(places[first : first + _SCORED_ROWS]), _SCORED_ROWS, (0, 0))
+            scored.append(
+                Scored(
+                    wanted[first : first + _SCORED_ROWS], self._programs["score"](self._model, hidden, rows)
+                )
+            )
+        return scored
+
+    def _compile(self) -> dict[Any, Callable[..., Any]]:
+        """Each program is traced here, under the caller's settings, and compiled on a thread of its own."""
+        sizes, model, jobs = self._sizes, self._model, {}
+
+        def add(name: Any, function: Any, donated: tuple[int, ...], *arguments: Any, **static: Any) -> Any:
+            options = {"compiler_options": COMPILER_OPTIONS, "static_argnames": tuple(static)}
+            lowered = jax.jit(function, donate_argnums=donated, **options).lower(*arguments, **static)
+            jobs[name] = pool.submit(lowered.compile)
+            return lowered.out_info
+
+        integers = functools.partial(np.zeros, dtype=np.int32)
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            for kind, buckets, chunks in (
+                ("mixed", sizes.tokens, sizes.most_chunks),
+                ("decode", sizes.rows, 0),
+            ):
+                for size in reversed(buckets):
+                    inputs = (
+                        self._cache,
+                        self._newest,
+                        integers((4, size)),
+                        integers((3, min(size, sizes.slots))),
+                    )
+                    static = {"most_chunks": min(chunks, size // 2), "budget": sizes.tokens[-1]}
+                    hidden, _ = add((kind, size), programs.forward, (1,), model, *inputs, **static)
+            hidden, vocab = hidden.update(sharding=self._newest.sharding), {"vocab_size": sizes.vocab_size}
+            for size in sizes.rows:
+                first, rows = (model, hidden, self._newest), integers((2, size))
+                choices = jax.tree.map(lambda x: x[:size], self._choices)  # noqa: B023
+                add(("greedy", size), programs.choose, (2,), *first, None, rows, None, **vocab)
+                add(("sampled", size), programs.choose, (2, 3), *first, self._habits, rows, choices, **vocab)
+            add("score", programs.score, (), model, hidden, integers((2, _SCORED_ROWS)), **vocab)
+            for name, arrays in (("pages", self._cache.page_table), ("habits", self._habits)):
+                row = jax.tree.map(lambda x: np.zeros(x.shape[1], x.dtype), arrays)
+                add(name, programs.set_rows, (0,), arrays, np.int32(0), row)
+        return {name: job.result() for name, job in jobs.items()}
+
+
+def _bucket(sizes: list[int], needed: int) -> int:
+    return next(size for size in sizes if size >= needed)
+
+
+def _padded(columns: Any, size: int, fills: tuple[int, ...]) -> np.ndarray:
+    padded = np.repeat(np.array(fills, np.int32)[:, None], size, axis=1)
+    for row, column in zip(padded, columns, strict=True):
+        row[: len(column)] = column
+    return padded

@@ -1,0 +1,1 @@
+from tests.inference.conftest import quick_compilation  # noqa: F401

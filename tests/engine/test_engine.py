@@ -1,0 +1,172 @@
+"""The engine gives each request what it would get alone."""
+
+import dataclasses
+import random
+
+import jax
+import numpy as np
+import pytest
+
+import jaxattn
+from tests.inference import tiny
+
+
+def small_engine(model=None, **options):
+    return jaxattn.Engine(
+        model or tiny.model(), **{"max_requests": 6, "cache_tokens": 192, "step_tokens": 24} | options
+    )
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return small_engine()
+
+
+def run(engine, *requests):
+    for request in requests:
+        engine.add(request)
+    while engine.is_busy:
+        engine.step()
+
+
+def logprobs_of(tokens, model=None):
+    return np.asarray(jax.nn.log_softmax(tiny.logits_after_each(model or tiny.model(), tokens)))
+
+
+def test_any_traffic_gives_each_request_what_it_gives_alone_and_nothing_compiles(engine):
+    draw, prefixes, requests = random.Random(0), tiny.prompts(0, 20, 37), []
+    before = engine.stats.preemptions
+    with tiny.compilations() as compiled:
+        for turn in range(400):
+            if draw.random() < 0.15:
+                prompt = draw.choice(prefixes) + tiny.prompts(draw.randint(1, 30), seed=turn)[0]
+                extras = draw.choice(
+                    [{}, {}, {"top_logprobs": 2, "prompt_logprobs": True}, {"temperature": 1.0, "top_k": 1}]
+                )
+                requests.append(engine.request(prompt, max_new_tokens=draw.randint(1, 60), **extras))
+                engine.add(requests[-1])
+            if requests and draw.random() < 0.03:
+                engine.cancel(draw.choice(requests[-5:]))
+            engine.step()
+        run(engine)
+    assert compiled == []
+    assert engine.stats.preemptions > before
+    assert engine.stats.free_pages == engine.stats.pages
+    assert {x.finish_reason for x in requests} == {"length", "cancelled"}
+    assert any(x.cached_tokens for x in requests)
+    for request in (x for x in requests if x.output):
+        prompt, logprobs = request.tokens[: request.prompt_length], logprobs_of(request.tokens)[:-1]
+        chosen = logprobs[np.arange(len(logprobs)), request.tokens[1:]]
+        assert request.output == logprobs[len(prompt) - 1 :].argmax(1).tolist()
+        np.testing.assert_allclose(request.logprobs, chosen[len(prompt) - 1 :], atol=1e-4)
+        if request.settings.prompt_logprobs:
+            np.testing.assert_allclose(request.prompt_logprobs, chosen[: len(prompt) - 1], atol=1e-4)
+            likeliest = np.array(request.prompt_top_logprobs + request.top_logprobs)
+            np.testing.assert_array_equal(likeliest[..., 0], np.argsort(-logprobs)[:, :2])
+
+
+def test_each_prompt_has_its_own_settings_and_draws_as_in_generate(engine):
+    prompts = tiny.prompts(5, 40, 9, 17)
+    eos = int(jaxattn.generate(tiny.model(), prompts[:1], max_new_tokens=30).tokens[0, 3])
+    each = {
+        "temperature": [0, 0.8, 1.5, 1.0],
+        "top_k": [None, 7, None, None],
+        "top_p": [None, None, 0.6, None],
+        "min_p": [None, None, None, 0.05],
+        "repetition_penalty": [1, 1, 1.4, 1],
+        "eos_id": [eos, None, (), None],
+        "seed": [0, 1, 2, 3],
+    }
+    completions = engine.generate(prompts, max_new_tokens=30, **each)
+    assert [x.finish_reason for x in completions] == ["stop", "length", "length", "length"]
+    for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+        own = {name: values[index] for name, values in each.items()}
+        tokens, lengths = jaxattn.generate(tiny.model(), [prompt], max_new_tokens=30, **own)
+        assert completion.tokens == tokens[0, : lengths[0]].tolist()
+
+
+def test_copies_differ_and_a_preemption_changes_no_draw_or_penalty(engine):
+    settings = {"max_new_tokens": 70, "temperature": 1.0, "frequency_penalty": 0.5, "repetition_penalty": 1.2}
+    prompts, before = tiny.prompts(8) * 2 + tiny.prompts(30, 20, seed=1), engine.stats.preemptions
+    crowded = [x.tokens for x in engine.generate(prompts, **settings)]
+    assert engine.stats.preemptions > before
+    assert crowded[0] != crowded[1]
+    assert crowded[2:] == [engine.generate([x], **settings)[0].tokens for x in prompts[2:]]
+
+
+def test_penalties_and_biases_are_openais(engine):
+    (tokens,), bias = tiny.prompts(6), {3: 4.0, 5: -100.0, 9: 5.0}
+    (completion,) = engine.generate(
+        [tokens], max_new_tokens=25, presence_penalty=0.7, frequency_penalty=0.3, logit_bias=bias
+    )
+    logits = tiny.logits_after_each(tiny.model(), tokens + completion.tokens)[5:-1].copy()
+    logits[:, list(bias)] += list(bias.values())
+    for index, row in enumerate(logits):
+        counts = np.bincount(completion.tokens[:index], minlength=tiny.VOCAB)
+        assert completion.tokens[index] == (row - 0.3 * counts - 0.7 * (counts > 0)).argmax()
+    assert completion.tokens.count(9) > 1
+
+
+def test_no_new_tokens_still_scores_the_prompt(engine):
+    (prompt,) = tiny.prompts(192)
+    run(engine, request := engine.request(prompt, max_new_tokens=0, prompt_logprobs=True, top_logprobs=1))
+    assert (request.output, request.logprobs, request.top_logprobs, request.finish_reason) == (
+        [],
+        [],
+        [],
+        "length",
+    )
+    np.testing.assert_allclose(
+        request.prompt_logprobs, logprobs_of(prompt)[np.arange(191), prompt[1:]], atol=1e-4
+    )
+
+
+def test_a_nan_ends_its_own_request_alone_even_through_a_shared_prefix(caplog):
+    poison = 0  # also the padding's token
+    model = tiny.with_weight(tiny.model(), "token_embedding.weight", poison, np.nan)
+    engine, prefix = small_engine(model, cache_tokens=96, vocab_size=200), list(range(1, 17))
+    prompts = [[*prefix, 5, 6, poison], [*prefix, 7], [poison] * 40, [8, 9]]
+    settings = {"max_new_tokens": 12, "logit_bias": {poison: -100}}
+    for _ in range(2):
+        completions = engine.generate(prompts, **settings)
+        assert [x.finish_reason for x in completions] == ["error", "length", "error", "length"]
+        allowed = logprobs_of(prompts[1] + completions[1].tokens)[16:-1, 1:200]
+        assert completions[1].tokens == (allowed.argmax(1) + 1).tolist()
+    assert "prompt 2 are not finite" in caplog.text
+    assert engine.stats.free_pages == engine.stats.pages
+
+
+@pytest.mark.slow
+def test_learned_positions_biases_and_the_default_sizes():
+    config = jaxattn.GPTConfig(vocab_size=tiny.VOCAB, context_length=300, num_layers=1, num_heads=2, width=32)
+    prompts, model = tiny.prompts(280, 1, *[3] * 40), tiny.model(dataclasses.replace(config, qk_norm=True))
+    for prompt, completion in zip(
+        prompts, jaxattn.Engine(model).generate(prompts, max_new_tokens=20), strict=True
+    ):
+        assert tiny.shortfall(model, prompt, completion.tokens).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_new_tokens": 191}, "the engine's cache_tokens is 192"),
+        ({"max_new_tokens": 400}, "context_length is 320"),
+        ({"temperature": [1, 2, 3]}, "has 3 values; pass one, or one for each of the 2"),
+        ({"eos_id": [1, 2, 3]}, "pass a tuple"),
+        ({"top_p": [0.5, 2]}, "top_p is 2"),
+        ({"logit_bias": {999: 1}}, "logit_bias holds 999"),
+        ({"presence_penalty": float("nan")}, "pass a finite number"),
+    ],
+)
+def test_a_wrong_setting_is_refused_before_anything_runs(engine, settings, message):
+    with pytest.raises(jaxattn.InputError, match=message):
+        engine.generate([[1], [2, 3]], **{"max_new_tokens": 2} | settings)
+    assert not engine.is_busy
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_requests": 0}, {"page_size": 24}, {"step_tokens": 5}, {"cache_tokens": 1.5}]
+)
+def test_wrong_sizes_are_refused(options):
+    with pytest.raises(jaxattn.InputError, match=next(iter(options))):
+        small_engine(**options)

@@ -1,0 +1,130 @@
+"""The scheduler and the page pool, against a device that is a dict of tokens."""
+
+import random
+
+import pytest
+
+from jaxattn.engine.pages import PagePool
+from jaxattn.engine.request import Request, Settings
+from jaxattn.engine.scheduler import Scheduler
+
+PAGE = 4
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 7
+
+
+def alone(prompt, settings):
+    tokens = list(prompt)
+    while len(tokens) - len(prompt) < settings.max_new_tokens and not settings.eos_ids & {
+        *tokens[len(prompt) :]
+    }:
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+class Machine:
+    """Runs a step when it is sent, and reports it one step later, as the engine does."""
+
+    def __init__(self, pages, slots=4, budget=9, most_chunks=2):
+        self.scheduler = Scheduler(
+            PagePool(pages), page_size=PAGE, slots=slots, budget=budget, most_chunks=most_chunks
+        )
+        self.cache, self.newest, self.in_flight, self.computed = {}, {}, [], 0
+
+    def add(self, prompt, count, eos=()):
+        request = Request(list(prompt), len(prompt), Settings(max_new_tokens=count, eos_ids=frozenset(eos)))
+        self.scheduler.add(request)
+        return request
+
+    def step(self):
+        scheduler, work = self.scheduler, self.scheduler.schedule().work
+        assert sum(x.size for x in work) <= scheduler.budget
+        assert sum(x.size > 1 for x in work) <= scheduler.most_chunks
+        for request, start, size, _, _ in work:
+            for at in range(start, start + size):
+                token = request.tokens[at] if at < len(request.tokens) else self.newest[request.slot]
+                self.cache[request.pages[at // PAGE], at % PAGE] = token
+            self.computed += size
+        sent = []
+        for one in (x for x in work if x.samples):
+            held = [
+                self.cache[one.request.pages[at // PAGE], at % PAGE] for at in range(one.start + one.size)
+            ]
+            self.newest[one.request.slot] = next_token(held)
+            sent.append((one, next_token(held)))
+        for one, token in self.in_flight:
+            if one.attempt == one.request.attempt:
+                scheduler.record(one.request, token)
+        self.in_flight = sent
+
+    def finish(self):
+        for _ in range(10_000):
+            if not (self.scheduler.running or self.scheduler.waiting):
+                return
+            self.step()
+        pytest.fail("The scheduler is stuck.")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_traffic_gives_each_request_its_own_tokens_and_all_pages_back(seed):
+    draw = random.Random(seed)
+    machine = Machine(draw.randint(10, 16), draw.randint(2, 6), draw.randint(6, 20), draw.randint(1, 3))
+    prefixes, requests = [draw.choices(range(7), k=size) for size in (0, 6, 13)], []
+    for _ in range(150):
+        if draw.random() < 0.4:
+            prompt = draw.choice(prefixes) + draw.choices(range(7), k=draw.randint(1, 6))
+            requests.append(machine.add(prompt, draw.randint(0, 21), eos=[0] * (draw.random() < 0.3)))
+        if requests and draw.random() < 0.1:
+            machine.scheduler.finish(draw.choice(requests[-8:]), "cancelled")
+        machine.step()
+    machine.finish()
+    for request in requests:
+        wanted = alone(request.tokens[: request.prompt_length], request.settings)
+        assert request.tokens == (
+            wanted[: len(request.tokens)] if request.finish_reason == "cancelled" else wanted
+        )
+    assert machine.scheduler.pool.free == machine.scheduler.pool.size
+    assert any(request.cached_tokens for request in requests)
+
+
+def test_the_youngest_makes_way_and_finds_its_pages_again():
+    machine = Machine(pages=5)
+    old, young = machine.add([1] * 4, 12), machine.add([2] * 4, 12)
+    while not machine.scheduler.preemptions:
+        machine.step()
+    assert (machine.scheduler.running, list(machine.scheduler.waiting)) == ([old], [young])
+    machine.finish()
+    assert young.tokens == alone([2] * 4, young.settings)
+    assert machine.computed < 2 * 15 + 8
+
+
+def test_copies_of_a_prompt_and_a_next_turn_compute_only_what_is_new():
+    machine = Machine(pages=30, budget=40, most_chunks=3)
+    first, *copies = (machine.add(range(9), 8) for _ in range(3))
+    machine.step()
+    assert ([x.cached_tokens for x in copies], machine.computed) == ([8, 8], 11)
+    machine.finish()
+    again = machine.add([*first.tokens, 1, 2], 1)
+    machine.finish()
+    assert again.cached_tokens == 16
+
+
+def test_a_long_prompt_does_not_hold_up_running_requests():
+    machine = Machine(pages=30)
+    running = machine.add([1], 20)
+    machine.add(range(60), 1)
+    for _ in range(6):
+        machine.step()
+    assert len(running.output) == 5
+
+
+def test_unused_pages_go_before_remembered_ones_and_a_prefix_from_its_end():
+    pool = PagePool(4)
+    pages = [pool.take() for _ in range(3)]
+    pool.remember(pages[0], b"a")
+    pool.remember(pages[1], b"ab")
+    pool.release(pages)
+    assert [pool.take() for _ in range(3)] == [pages[2], 3, pages[1]]
+    assert (pool.find(b"a"), pool.find(b"ab")) == (pages[0], None)
