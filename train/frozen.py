@@ -34,7 +34,7 @@ class FrozenBase:
     def of(cls, config: TrainConfig, source: Source, dtype: jnp.dtype) -> Self:
         asked, name, earlier = config.lora, base_name(str(config.init_from)), None
         assert asked.rank is not None
-        targets = () if {"all", "all-linear"} & set(asked.targets) else asked.targets
+        targets = () if asked.targets in (("all",), ("all-linear",)) else asked.targets
         lora = LoRA(asked.rank, 2.0 * asked.rank if asked.alpha is None else asked.alpha, targets)
         if isinstance(source, Adapted):
             earlier = source.adapter

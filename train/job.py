@@ -139,6 +139,10 @@ def prepare(config: TrainConfig) -> Job:
         if shape.bos_id is None and start_ids:
             shape = dataclasses.replace(shape, bos_id=start_ids[0])
         packing = choose_packing(corpus, end_ids, history) if config.pack_documents else None
+        if corpus.has_chats:
+            plan = _attention_plan(
+                dataclasses.replace(config, pack_documents=True), shape, dtype, mesh, length
+            )
         sampling = Sampling(config, corpus, length, packing)
         batches = sampling.training_batches(history)
         if config.epochs is not None:

@@ -117,4 +117,4 @@ def refusing_derivatives(name: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-_decode.defvjp(*[refusing_derivatives("decode_attention")] * 2)
+_decode.defvjp(_refuse := refusing_derivatives("decode_attention"), _refuse)

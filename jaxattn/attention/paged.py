@@ -32,7 +32,7 @@ class Requests:
     lengths: jax.Array
     query_lengths: jax.Array
     most_chunks: int = dataclasses.field(metadata={"static": True})
-    """How many may have more than one token. With 0, and as many tokens as requests, token i is request i's."""
+    """How many may have several tokens. With 0 and a token for each request, token i is request i's."""
 
 
 def paged_attention(
@@ -75,8 +75,8 @@ def paged_attention(
     query, key_pages, value_pages = (arguments.float_array(name, x) for name, x in named.items())
     if query.ndim != 3 or key_pages.ndim != 4 or value_pages.shape != key_pages.shape:
         raise InputError(
-            f"query has shape {query.shape}, key_pages {key_pages.shape} and value_pages {value_pages.shape}; "
-            "pass [tokens, heads, dim], and twice [pages, page_size, kv_heads, dim]."
+            f"query has shape {query.shape}, key_pages {key_pages.shape} and value_pages "
+            f"{value_pages.shape}; pass [tokens, heads, dim], and twice [pages, page_size, kv_heads, dim]."
         )
     requests = _checked_requests(page_table, lengths, query_lengths, len(query), *key_pages.shape[:2])
     options = {"scale": scale, "local_window_size": local_window_size, "logits_soft_cap": logits_soft_cap}
@@ -155,7 +155,7 @@ def _attend(
     return jnp.where((token < ends[-1])[:, None, None], out, 0)
 
 
-_attend.defvjp(*[decode.refusing_derivatives("paged_attention")] * 2)
+_attend.defvjp(_refuse := decode.refusing_derivatives("paged_attention"), _refuse)
 
 
 def _owners(ends: jax.Array, items: jax.Array) -> jax.Array:
@@ -190,5 +190,4 @@ def _checked_requests(
         used = table[np.arange(shape[1]) * page_size < lengths.reshape(-1, 1)]
         for page in used[(used < 0) | (used >= pages)][:1]:
             raise InputError(f"page_table holds {page} among a request's pages, and there are {pages}.")
-    chunks = min(shape[0], tokens // 2) if counts is None else int((counts > 1).sum())
-    return Requests(*checked, most_chunks=chunks)  # type: ignore[arg-type]
+    return Requests(*checked, most_chunks=max(min(shape[0], tokens // 2), 1))  # type: ignore[arg-type]

@@ -89,6 +89,7 @@ def _with_base(adapter: Adapter | peft.PeftFolder, config: PathLike | None, give
     if (stated := given) is None:
         stated = adapter.record.base if isinstance(adapter, Adapter) else peft.base_of(adapter.folder)
     cure = "Name the model that it was trained on with --base, or in Python as load(base, adapter=folder)."
+    cure += " For --init-from, first `jaxattn export` it with --adapter and --base."
     try:
         base = _open(stated, config)
     except InputError as error:

@@ -45,12 +45,12 @@ class Engine:
     """Continuous batching over a paged KV cache, with chunked prefill, prefix caching and preemption.
 
     It takes the cache's memory and compiles all of its programs when it is made. Public is `generate`; the
-    other methods serve the commands, and may change. One thread at a time may use it, but any may call `request`.
+    other methods serve the commands, and may change. Only `request` is safe beside another thread.
 
     Args:
         model: The GPT, on one device.
         max_requests: How many run at once. Others wait.
-        cache_tokens: The tokens that the cache holds for all together. By default most of a GPU's free memory.
+        cache_tokens: The tokens in the cache, of all together. By default most of a GPU's free memory.
         step_tokens: The most tokens of a step. Fewer shorten the pauses that a new prompt causes the others.
         page_size: The tokens of a page, a multiple of 16. Prefixes are shared in whole pages.
         vocab_size: The tokenizer's. Ids from there on only pad the model's, and are never chosen.
@@ -227,7 +227,7 @@ def _keep_scores(scored: Scored) -> None:
 
 def _for_each(name: str, value: Any, count: int) -> Sequence[Any]:
     several = (list,) if name == "eos_id" else (list, tuple)
-    if not (isinstance(value, several) or getattr(value, "ndim", 0)):
+    if not (isinstance(value, several) or getattr(value, "ndim", 0) > 0):
         return [value] * count
     if len(value) != count:
         cure = " For several ids that end every prompt, pass a tuple." * (name == "eos_id")

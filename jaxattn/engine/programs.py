@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -28,8 +29,10 @@ class Cache(NamedTuple):
 class Habits(NamedTuple):
     """What a request's penalties and biases need, for each slot and token. Stale in a slot that has none."""
 
-    counts: Int[Array, "slots vocab"]  # twice its count among the new tokens, plus 1 if the prompt has it
-    bias: Float[Array, "slots vocab"]
+    counts: Int[
+        Array | np.ndarray, "slots vocab"
+    ]  # twice its count among the new tokens, plus 1 if the prompt has it
+    bias: Float[Array | np.ndarray, "slots vocab"]
 
 
 class Choices(NamedTuple):
@@ -75,8 +78,8 @@ def forward(
 ) -> tuple[Float[Array, "budget width"], Cache]:
     """What the head reads, for each token; and the cache with them.
 
-    `tokens` has each one's id, position, page and slot, and `rows` each request's slot, length and new tokens.
-    Padding has a page and a slot past the last, and no new tokens.
+    `tokens` has each one's id, position, page and slot, and `rows` each request's slot, length and new
+    tokens. Padding has a page and a slot past the last, and no new tokens.
     """
     gpt, (ids, positions, pages, slots), page_size = model.whole(), tokens, cache.layers[0][0].shape[1]
     ids = jnp.where(ids == ON_DEVICE, newest.at[slots].get(mode="clip"), ids)
@@ -112,7 +115,7 @@ def choose(
         logits = penalised(logits, own.counts > 0, choices.sampling.repetition_penalty) + own.bias
         logits -= counts * choices.frequency_penalty + jnp.minimum(counts, 1) * choices.presence_penalty
         token = sample(logits, choices.sampling, choices.index)
-        habits = habits._replace(counts=habits.counts.at[slots, token].add(2, mode="drop"))
+        habits = habits._replace(counts=jnp.asarray(habits.counts).at[slots, token].add(2, mode="drop"))
     logprob = logit_of(token, raw) - jax.nn.logsumexp(raw, axis=1)
     reported = jnp.where(jnp.isfinite(logprob), token, NOT_FINITE)
     result = jnp.stack([reported, lax.bitcast_convert_type(logprob, jnp.int32)])

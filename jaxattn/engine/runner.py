@@ -81,7 +81,7 @@ class Runner:
         return Sent([work for work, _ in sampled], choices, self._score(hidden, step.work, ends))
 
     def _admit(self, request: Request) -> None:
-        settings, sampling, slot = request.settings, request.settings.sampling, np.int32(request.slot)
+        settings, sampling, slot = request.settings, request.settings.sampling, np.int32(request.slot or 0)
         penalties = settings.presence_penalty, settings.frequency_penalty
         has_habits = bool(any(penalties) or settings.logit_bias or sampling.repetition_penalty != 1)
         row = Choices(sampling, 0, has_habits, *penalties)
@@ -163,10 +163,11 @@ class Runner:
 
     def _compile(self) -> dict[Any, Callable[..., Any]]:
         """Each program is traced here, under the caller's settings, and compiled on a thread of its own."""
-        sizes, model, jobs = self._sizes, self._model, {}
+        sizes, model = self._sizes, self._model
+        jobs: dict[Any, concurrent.futures.Future[Any]] = {}
 
         def add(name: Any, function: Any, donated: tuple[int, ...], *arguments: Any, **static: Any) -> Any:
-            options = {"compiler_options": COMPILER_OPTIONS, "static_argnames": tuple(static)}
+            options: Any = {"compiler_options": COMPILER_OPTIONS, "static_argnames": tuple(static)}
             lowered = jax.jit(function, donate_argnums=donated, **options).lower(*arguments, **static)
             jobs[name] = pool.submit(lowered.compile)
             return lowered.out_info

@@ -6,7 +6,9 @@ shows both. Earlier turns are taken as they stand in the whole text, where a tem
 """
 
 import contextlib
+import functools
 import itertools
+import json
 import os
 import re
 from collections.abc import Collection, Iterable
@@ -52,20 +54,14 @@ class Answers:
             raise self._unreadable("the assistant's messages")
         earlier, last = (text[start:stop] for _, start, stop in turns)
 
-        prompt = template.render(probe("user assistant user"), add_generation_prompt=True)
-        asked = prompt.rpartition("PROBEuser")[2]
-        between = text[: turns[1].start].rpartition("PROBEuser")[2]
-        header = asked[len(os.path.commonprefix([asked, between])) :]
-        # A generation prompt may go on to open or close the reasoning, where a turn does not.
-        self._headers = {os.path.commonprefix([header, turn]) for turn in (header, earlier, last)}
-        self._headers |= set(itertools.accumulate(header.splitlines(keepends=True)))
+        self._headers = functools.lru_cache(maxsize=16)(self._find_headers)
 
         closings = [turn.rpartition("PROBEassistant")[2] for turn in (earlier, last)]
         end = "".join(any_of(markers).findall(closings[0])[-1:]) or closings[0].strip()
         self._tails = {closing.partition(end)[2] for closing in closings} if end else set()
         self._ends = tuple(filter(None, (end, *stops)))
 
-        _, start, stop = self._answer(text, turns[1])
+        _, start, stop = self._answer(text, turns[1], self._headers("{}"))
         self.end_of_turn: str | None = next((x for x in markers if text.endswith(x, start, stop)), None)
         """The token with which the assistant ends a conversation's last turn."""
         self._inseparable = self._roles_inside_answers()
@@ -75,11 +71,26 @@ class Answers:
         if mixed := self._inseparable & {message["role"] for message in messages}:
             raise self._unreadable(f"where the assistant's text ends and a {min(mixed)} message's starts")
         text, turns = self._turns(messages, variables)
-        return text, [self._answer(text, turn) for turn in turns if messages[turn.message].get("weight", 1)]
+        switches = {key: x for key, x in variables.items() if isinstance(x, bool | int | str)}
+        headers = self._headers(json.dumps(switches))
+        return text, [self._answer(text, x, headers) for x in turns if messages[x.message].get("weight", 1)]
 
-    def _answer(self, text: str, turn: Span) -> Span:
+    def _find_headers(self, switches: str) -> set[str]:
+        """What a generation prompt supplies of a turn. `switches` is the JSON of such as enable_thinking."""
+        variables = json.loads(switches)
+        text, turns = self._turns(probe("user assistant user assistant"), variables)
+        prompt = self._template.render(
+            probe("user assistant user"), **variables | {"add_generation_prompt": True}
+        )
+        asked, between = (x.rpartition("PROBEuser")[2] for x in (prompt, text[: turns[-1].start]))
+        header = asked[len(os.path.commonprefix([asked, between])) :]
+        # The prompt may go on to open or close the reasoning, where a turn does not.
+        shared = {os.path.commonprefix([header, text[start:stop]]) for _, start, stop in turns}
+        return shared | set(itertools.accumulate(header.splitlines(keepends=True)))
+
+    def _answer(self, text: str, turn: Span, headers: set[str]) -> Span:
         message, start, stop = turn
-        start += max((len(x) for x in self._headers if text.startswith(x, start, stop)), default=0)
+        start += max((len(x) for x in headers if text.startswith(x, start, stop)), default=0)
         stop -= max((len(x) for x in self._tails if text.endswith(x, start, stop)), default=0)
         # Some templates write the end of a turn with the next one, or after their loop.
         if not text.endswith(self._ends, start, stop) and (following := self._stop_follows.match(text, stop)):

@@ -50,11 +50,11 @@ class Chat:
         eos = template.tokens.get("eos_token")
         self._stops = [text for text, index in self._markers.items() if index in eos_ids or text == eos]
 
-    def encode(self, messages: Messages, **variables: Any) -> NDArray[np.int32]:
+    def encode(self, messages: Messages, /, **variables: Any) -> NDArray[np.int32]:
         """`variables` are the template's, such as add_generation_prompt and tools."""
         return self._encode(lambda x, given: (self.template.render(x, **given), []), messages, variables).ids
 
-    def example(self, messages: Messages, **variables: Any) -> Example:
+    def example(self, messages: Messages, /, **variables: Any) -> Example:
         return self._encode(self.answers.find, messages, variables)
 
     @functools.cached_property

@@ -67,7 +67,7 @@ class ChatTemplate:
             cls(sources, quoted(path), special_tokens(files, config), today) if "default" in sources else None
         )
 
-    def render(self, messages: Messages, **variables: Any) -> str:
+    def render(self, messages: Messages, /, **variables: Any) -> str:
         """The text includes BOS if the model needs one. `add_generation_prompt` is off by default."""
         return "".join(part.text for part in self.parts(messages, **variables))
 

@@ -17,7 +17,7 @@ from jaxattn_train.data.batches import IGNORED
 from jaxattn_train.data.chats import best_fit
 from jaxattn_train.runs import run_folder
 from tests.tuning import styles
-from tests.tuning.common import LESSONS, job_of, refusal, train, write_rows
+from tests.tuning.common import LESSONS, job_of, refusal, succeed, train, write_rows
 from tests.tuning.styles import CALL, ROWS, TOOLS, turns
 
 PLAIN = {"messages": turns("Hi", "Hello")}
@@ -77,7 +77,12 @@ FILES = {
 
 @pytest.mark.parametrize(
     ("form", "name"),
-    [(form, name) for form in FORMS for name in FILES if name == "a.jsonl" or form in ("messages", "pair")],
+    [
+        (form, name)
+        for form in FORMS
+        for name in FILES
+        if name == "a.jsonl" or form in ("messages", "pair", "lists")
+    ],
 )
 def test_every_form_and_format_gives_the_same_tokens(form, name):
     Path("data").mkdir()
@@ -208,6 +213,69 @@ def test_all_that_is_left_out_is_reported_at_every_start(capsys):
         assert "read as text, in 1 conversation: 'a.jsonl' at line 6." in out
 
 
+@pytest.mark.parametrize(
+    ("message", "left_out"),
+    [
+        ({"role": "assistant", "content": "<think>a</think>b"}, "all reasoning"),
+        ({"role": "assistant", "content": "b", "thinking": "a"}, "all reasoning"),
+        ({"role": "assistant", "content": "b", "tool_calls": [CALL]}, "text beside calls"),
+        ({"role": "developer", "content": "a"}, "the system message"),
+        ({"role": "ipython", "content": "a"}, "the tools' results"),
+    ],
+)
+def test_each_kind_of_content_that_a_template_drops_is_reported(message, left_out, capsys):
+    text = "(m.tool_calls[0].function.name if m.tool_calls else m.content.split('</think>')[-1])"
+    use_template(
+        styles.CHATML.replace("m.content", text).replace(
+            "in messages", "in messages if m.role in 'user assistant'"
+        )
+    )
+    job_of(f"--data {write_rows('a.jsonl', [{'messages': [*turns('q'), message, *turns('q', 'a')]}])}")
+    assert re.findall("leaves out (.*) of 1 conv", capsys.readouterr().out) == [left_out]
+
+
+def test_what_a_rows_own_generation_prompt_supplies_is_not_trained_on():
+    use_template(styles.QWEN3)
+    write_rows("a.jsonl", [PLAIN, PLAIN | {"chat_template_kwargs": {"enable_thinking": False, "self": 1}}])
+    assert [x for _, x in stored("--data a.jsonl")] == [
+        "<think>\n\n</think>\n\nHello<|im_end|>",
+        "Hello<|im_end|>",
+    ]
+
+
+def test_a_run_and_its_export_render_as_its_training_did():
+    """The tokenizer comes alone, and the architecture's default tokens are not its own."""
+    shutil.copy("llama/tokenizer.json", "alone.json")
+    plain = "{{ bos_token }}{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+    Path("two.json").write_text(json.dumps({"chat_template": {"default": plain, "tool_use": f"T{plain}"}}))
+    write_rows("a.jsonl", [PLAIN | {"tools": TOOLS}])
+    flags = (
+        "--data a.jsonl --tokenizer alone.json --chat-template two.json --steps 1 --data-parallel 1 --out run"
+    )
+    assert "⟦Hello</s>⟧" in succeed("train", *flags.split(), "--show-data")
+    succeed("train", *flags.split(), "--sample-tokens", 0, "--model.num-layers", 1)
+    succeed("export", "run", "exported")
+    for tokenizer in map(jaxattn.load_tokenizer, ("run", "exported")):
+        assert tokenizer.decode(tokenizer.encode_chat(PLAIN["messages"], tools=TOOLS)) == "THi</s>Hello</s>"
+
+
+def test_a_named_field_holds_chats_only_if_it_holds_messages():
+    Path("t.txt").write_text("text " * 40)
+    write_table("a.csv", [{"dialog": PLAIN["messages"]}])
+    assert job_of("--data a.csv --data t.txt --text-field dialog").corpus.has_chats
+    write_rows("a.jsonl", [{"conversation": "A: hi " * 40}])
+    assert not job_of("--data a.jsonl --text-field conversation").corpus.has_chats
+    write_rows("a.jsonl", [{"chosen": turns("a", "b")}, PLAIN | {"chosen": None}])
+    assert "line 2: The field 'chosen' is empty" in refusal("--data a.jsonl --text-field chosen")
+
+
+def test_a_bad_first_row_does_not_hide_a_file_in_a_folder():
+    Path("data").mkdir()
+    write_rows("data/a.jsonl", [PLAIN])
+    Path("data/b.json").write_text(json.dumps([{"prompt": "a"}, {"prompt": "a", "completion": "b"}]))
+    assert "'data/b.json' at row 1 " in refusal("--data data")
+
+
 def test_each_epoch_holds_each_conversation_once_whole_and_apart():
     rng = np.random.default_rng(0)
     rows = [
@@ -262,6 +330,13 @@ def test_a_token_file_of_chats_stands_in_for_them():
     again = job_of("--data chats.jtok --validation-fraction 0.25")
     assert again.corpus.summary() == job.corpus.summary()
     np.testing.assert_array_equal(again.batches.at(1), job.batches.at(1))
+    use_template(styles.GEMMA)
+    assert "in another template than this run's" in refusal("--data chats.jtok")
+    styles.write_tokenizer(Path("gpt2"), None)
+    assert (
+        job_of("--init-from gpt2 --data chats.jtok").corpus.chat_format.template.sources["default"]
+        == styles.CHATML
+    )
 
 
 def test_a_template_that_writes_the_date_keeps_that_of_the_runs_first_day():

@@ -129,6 +129,9 @@ def test_a_run_resumes_keeps_only_its_adapter_and_knows_its_base():
         "lora.rank: was 2, now 3" in command("train", *words(f"{flags} --init-from moved --lora.rank 3")).err
     )
 
+    shorter = words(f"{flags} --init-from moved --epochs 7 --sequence-length 100")
+    assert "epochs in sequences of another length" in command("train", *shorter).err
+
     tokenizer = jaxattn.load_tokenizer(max(Path("run/checkpoints").iterdir()))
     assert tokenizer.decode(tokenizer.encode_chat(turns("a"))).startswith("<s><start_of_turn>user")
     assert tokenizer.decode(tokenizer.eos_ids) == "</s><end_of_turn>"

@@ -17,7 +17,7 @@ from jaxattn.text.chat import Chat, Example
 from jaxattn.text.template import TEMPLATE_FILE, ChatTemplate
 from jaxattn.text.tokenizer import TOKENIZER_FILE, Tokenizer
 from jaxattn.text.tokenizer_config import SETTINGS_FILE, Files, special_tokens
-from jaxattn.utils.files import user_path, write_json
+from jaxattn.utils.files import read_json, user_path, write_json
 from jaxattn.utils.terminal import quoted
 
 from ..config import TrainConfig
@@ -26,37 +26,52 @@ from .documents import start_ids
 from .tokenising import splitting_special_tokens
 
 _CHANGED = "PROBE"
+_ROLES = {"system": ("system", "developer"), "tool": ("tool", "ipython")}
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
 def find_template(
-    config: TrainConfig, source: Source | None, shape: GPTConfig, today: datetime.date
+    config: TrainConfig,
+    source: Source | None,
+    shape: GPTConfig,
+    tokenizer: Tokenizer,
+    today: datetime.date,
+    stored: Any,
 ) -> ChatTemplate | None:
-    """That of --chat-template, else the one beside the tokenizer. The special tokens are the tokenizer's."""
+    """That of --chat-template, else the one beside the tokenizer, else that `stored` in a token file."""
     files: Files = source.tokenizer_files() if source else {}
     if TOKENIZER_FILE not in files:  # the run keeps only this of them
         files = {name: path for name, path in files.items() if name == TEMPLATE_FILE}
         if config.tokenizer not in (None, "bytes", "characters"):
             files = open_tokenizer_files(str(config.tokenizer)) | dict(files)
     if config.chat_template is None:
-        return ChatTemplate.find(files, shape, today)
-    path = user_path(config.chat_template, "chat template")
-    if os.path.isfile(path):
-        given = {SETTINGS_FILE if path.suffix == ".json" else TEMPLATE_FILE: path}
+        found = ChatTemplate.find(files) or (stored and ChatTemplate(stored, "the token file", {}))
+    elif os.path.isfile(path := user_path(config.chat_template, "chat template")):
+        found = ChatTemplate.find({SETTINGS_FILE if path.suffix == ".json" else TEMPLATE_FILE: path})
     else:
-        given = open_tokenizer_files(config.chat_template, (TEMPLATE_FILE, SETTINGS_FILE))
-    if (found := ChatTemplate.find(given)) is None:
-        raise InputError(f"{quoted(config.chat_template)} has no chat template. Name a .jinja file.")
-    return ChatTemplate(found.sources, found.origin, special_tokens(files, shape), today)
+        found = ChatTemplate.find(open_tokenizer_files(config.chat_template, (TEMPLATE_FILE, SETTINGS_FILE)))
+    if not found:
+        if config.chat_template is not None:
+            raise InputError(f"{quoted(config.chat_template)} has no chat template. Name a .jinja file.")
+        return None
+    # A family's default tokens need not be this tokenizer's.
+    added = {i: token.content for i, token in tokenizer.backend.get_added_tokens_decoder().items()}
+    own = {"bos_token": next(iter(start_ids(tokenizer)), None), "eos_token": tokenizer.end_of_text()}
+    tokens = {role: added[index] for role, index in own.items() if index in added}
+    tokens |= {role: text for role, text in special_tokens(files, shape).items() if text in added.values()}
+    return ChatTemplate(found.sources, found.origin, tokens, today)
 
 
-def keep_template(folder: Path, template: ChatTemplate, tokenizer: Tokenizer) -> None:
-    """Make the tokenizer files in a run's folder give `template`, unless they do."""
+def keep_template(folder: Path, template: ChatTemplate, shape: GPTConfig) -> None:
+    """Make the tokenizer files in a run's folder give `template` and its tokens, unless they do."""
     files = {path.name: path for path in folder.iterdir()}
-    if (own := ChatTemplate.find(files)) is None or own.sources != template.sources:
-        (folder / TEMPLATE_FILE).write_text(template.sources["default"], encoding="utf-8")
-    added = {token.content for token in tokenizer.backend.get_added_tokens_decoder().values()}
-    if not special_tokens(files) and SETTINGS_FILE not in files:
-        write_json(folder / SETTINGS_FILE, {role: x for role, x in template.tokens.items() if x in added})
+    own, named = ChatTemplate.find(files), special_tokens(files, shape)
+    if own is None or (own.sources, named) != (template.sources, template.tokens):
+        settings = read_json(files[SETTINGS_FILE]) if SETTINGS_FILE in files else {}
+        several = [{"name": name, "template": source} for name, source in template.sources.items()]
+        settings["chat_template"] = several if several[1:] else template.sources["default"]
+        write_json(folder / SETTINGS_FILE, settings | dict.fromkeys(named) | dict(template.tokens))
+        (folder / TEMPLATE_FILE).unlink(missing_ok=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +116,7 @@ class ChatFormat:
 
     def omitted(self, conversation: Conversation) -> list[str]:
         """The kinds of content that a conversation has and its text lacks."""
-        return self._omitted(conversation, "system", "tool", "tools", "reasoning_content")
+        return self._omitted(conversation, "system", "tool", "tools", "reasoning", "beside_calls")
 
     def _omitted(self, conversation: Conversation, *kinds: str) -> list[str]:
         """A template leaves out what can be changed without effect."""
@@ -130,12 +145,14 @@ def _changed(conversation: Conversation, kind: str) -> tuple[list[dict[str, Any]
         return messages, {key: value for key, value in variables.items() if key != "tools"}
 
     def change(message: dict[str, Any]) -> dict[str, Any]:
-        if message["role"] == kind:
-            return message | {"content": message["content"] + _CHANGED}
-        if kind == "tool_calls" and kind in message:
-            return message | {
-                kind: [x | {"function": x["function"] | {"name": _CHANGED}} for x in message[kind]]
-            }
-        return message | {kind: _CHANGED} if kind == "reasoning_content" and message.get(kind) else message
+        content, calls = message["content"], message.get("tool_calls")
+        if message["role"] in _ROLES.get(kind, ()) or (kind == "beside_calls" and calls and content.strip()):
+            return message | {"content": content + _CHANGED}
+        if kind == "tool_calls" and calls:
+            return message | {kind: [x | {"function": x["function"] | {"name": _CHANGED}} for x in calls]}
+        if kind == "reasoning" and message["role"] == "assistant":
+            inline = {"content": content.replace("</think>", f"{_CHANGED}</think>")}
+            return message | inline | {key: _CHANGED for key in _REASONING if message.get(key)}
+        return message
 
     return list(map(change, messages)), variables

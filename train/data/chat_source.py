@@ -25,7 +25,7 @@ from .text_warnings import Tally
 from .token_cache import cached_tokens
 from .token_files import FORMAT_VERSION, Ids, TokenFile, write_tokens
 
-_RULES = 1  # raise it with any change that gives the same files other tokens
+_RULES = 2  # raise it with any change that gives the same files other tokens
 _ROWS_AT_ONCE, _LONGEST_KEPT = 256, 3
 _NOTES = {
     "empty": "Skipped {count} empty row{s}",
@@ -34,7 +34,8 @@ _NOTES = {
     "system": "Warning: the chat template leaves out the system message of {count} conversation{s}",
     "tool": "Warning: the chat template leaves out the tools' results of {count} conversation{s}",
     "tools": "Warning: the chat template leaves out the list of tools of {count} conversation{s}",
-    "reasoning_content": "Warning: the chat template leaves out all reasoning of {count} conversation{s}",
+    "beside_calls": "Warning: the chat template leaves out text beside calls of {count} conversation{s}",
+    "reasoning": "Warning: the chat template leaves out all reasoning of {count} conversation{s}",
 }
 
 
@@ -64,7 +65,9 @@ class ChatSource:
         longest: list[tuple[int, int, str]] = []
 
         def findings() -> dict[str, Any]:
-            return {name: dataclasses.asdict(x) for name, x in tallies.items()} | {"longest": sorted(longest)}
+            counts = {name: dataclasses.asdict(tally) for name, tally in tallies.items()}
+            template = self.format.template
+            return counts | {"longest": sorted(longest), "template": template.sources if template else None}
 
         def split(on_read: OnRead, held_out: bool) -> Iterator[Ids]:
             for number, path in enumerate(self.files):

@@ -30,16 +30,35 @@ class Conversation(NamedTuple):
 
 def holds_conversation(values: Mapping[str, Any], text_field: str) -> bool:
     """A row with a text is a document, whatever else it has."""
-    if (text := values.get(text_field)) is not None and text_field not in MESSAGE_FIELDS:
-        return isinstance(text, list) and bool(text) and all(isinstance(x, dict) for x in text)
+    if (text := values.get(text_field)) is not None:
+        return _is_messages(with_lists({text_field: text})[text_field])
     return any(name in values for name in MESSAGE_FIELDS) or {"prompt", "completion"} <= values.keys()
 
 
+def with_lists(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A table's row, in which each cell that spells a list of messages is that list."""
+
+    def cell(value: Any) -> Any:
+        with contextlib.suppress(InputError):
+            if isinstance(value, str) and value.startswith("[") and _is_messages(found := _nested(value, "")):
+                return found
+        return value
+
+    return {key: value if key == "text" else cell(value) for key, value in values.items()}
+
+
+def _is_messages(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(x, dict) and x.keys() & {"role", "from"} for x in value)
+
+
 def conversation_of(values: Mapping[str, Any], text_field: str) -> Conversation:
-    names = (text_field, *MESSAGE_FIELDS) if isinstance(values.get(text_field), list) else MESSAGE_FIELDS
+    is_named = text_field in values and (text_field != "text" or _is_messages(values[text_field]))
+    names = (text_field,) if is_named else MESSAGE_FIELDS
     is_pair = False
     if name := next((name for name in names if values.get(name) not in (None, "")), None):
         turns = _turns(_nested(values[name], name))
+    elif is_named:
+        raise InputError(f"The field {text_field!r} is empty.")
     elif values.get("prompt") is not None and values.get("completion") is not None:
         asked, answered = (_side(values, *x) for x in (("prompt", "user"), ("completion", "assistant")))
         turns = [*(x | {"weight": 0} if isinstance(x, dict) else x for x in asked), *answered]
@@ -51,7 +70,9 @@ def conversation_of(values: Mapping[str, Any], text_field: str) -> Conversation:
             f"{present or 'nothing'}."
         )
     messages = list(map(_weighted, checked_messages(turns)))
-    if values.get("system") and messages[0]["role"] != "system":
+    if values.get("system") and messages[0]["content"] != values["system"]:
+        if messages[0]["role"] == "system":
+            raise InputError("The row's system differs from its first message, which is one too. Keep one.")
         messages, is_pair = (
             checked_messages([{"role": "system", "content": values["system"]}]) + messages,
             False,

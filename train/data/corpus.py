@@ -153,7 +153,7 @@ def load_corpus(
         if files not in tokens and files not in chats
     }
     if texts and text_field is not None:
-        check_field_is_used(text_field, list(texts), reader)
+        check_field_is_used(text_field, [*texts, *chats], reader)
 
     parts = {files: _from_token_files(files) for files in tokens}
     if tokens:

@@ -1,6 +1,8 @@
 """A job's data: its tokenizer, its corpus, and the tokens that end its documents."""
 
+import dataclasses
 import datetime
+from typing import Any
 
 from jaxattn.checkpoints.source import Source
 from jaxattn.errors import InputError
@@ -83,8 +85,10 @@ def read_corpus(
     eos_id: int | None,
     history: History,
 ) -> Corpus:
-    def chat_format(chosen: Tokenizer, end_id: int | None) -> ChatFormat:
-        template = find_template(config, source, shape, datetime.date.fromisoformat(history.today))
+    def chat_format(chosen: Tokenizer, end_id: int | None, stored: Any = None) -> ChatFormat:
+        template = find_template(
+            config, source, shape, chosen, datetime.date.fromisoformat(history.today), stored
+        )
         return ChatFormat(chosen, template, shape.eos_ids, end_id)
 
     data = config.data
@@ -104,7 +108,15 @@ def read_corpus(
     )
     if config.data_weights and len(corpus.sources) != len(config.data):
         raise InputError("Two --data name the same place. Name it once, with the sum of their weights.")
-    if config.chat_template is not None and corpus.chat_format is None:
+    written_in = [x.findings.get("template") for x in corpus.descriptions if x and x.chats]
+    if written_in and corpus.tokenizer is not None:  # a token file knows its template
+        own = corpus.chat_format or chat_format(corpus.tokenizer, None, written_in[0])
+        if any(sources != (own.template and own.template.sources) for sources in written_in):
+            raise InputError(
+                "A token file's chats are in another template than this run's. Pass the chats themselves."
+            )
+        corpus = dataclasses.replace(corpus, chat_format=own)
+    elif config.chat_template is not None:
         raise InputError("--chat-template is for chats, and no --data holds any. Leave it out.")
     if config.init_from and tokenizer is None and corpus.tokenizer and corpus.tokenizer.kind == "bytes":
         raise InputError(

@@ -11,7 +11,7 @@ from jaxattn.checkpoints.store.runs import FORMAT_VERSION
 from jaxattn.errors import InputError
 from jaxattn.utils.terminal import quoted
 
-from .conversations import CHAT_FIELDS, holds_conversation
+from .conversations import CHAT_FIELDS, holds_conversation, with_lists
 from .formats import TEXT_SUFFIXES, Format, OnRead, format_of
 from .json_rows import read_json_rows
 from .rows import MissingFieldError, Row, missing_field, read_characters
@@ -20,6 +20,7 @@ from .table_rows import read_csv_rows, read_parquet_rows
 FIRST_SUFFIXES = (".txt", ".jsonl", ".ndjson")
 """A folder's files of these kinds are always data. In a run of format 1 no others are."""
 
+_TELLING_ROWS = 1000
 _CHUNK = 2**16  # characters
 
 
@@ -69,21 +70,25 @@ class Reader:
         return self._lacks_text(path) and not self.holds_chats(path)
 
     def chat_rows(self, path: str, on_read: OnRead) -> Iterator[Row]:
-        return self._rows(path, [self.text_field, *CHAT_FIELDS], on_read)
+        rows = self._rows(path, [self.text_field, *CHAT_FIELDS], on_read)
+        is_table = self.format_of(path) in ("csv", "tsv")
+        return (row._replace(values=with_lists(row.values)) for row in rows) if is_table else rows
 
     def holds_chats(self, path: str) -> bool:
         return holds_conversation(self.first_row(path), self.text_field)
 
     def first_row(self, path: str) -> dict[str, Any]:
-        """Empty for plain text. A fault is raised only where reading the file as text would not name it."""
+        """The first with a text or chat, if any. It raises a fault that reading as text would not name."""
         if self.run_format == 1 or self.format_of(path) == "text":
             return {}
         try:
-            return next((row.values for row in self.chat_rows(path, lambda size: None) if row.values), {})
+            for _, values in itertools.islice(self.chat_rows(path, lambda size: None), _TELLING_ROWS):
+                if values.get(self.text_field) is not None or holds_conversation(values, self.text_field):
+                    return values
         except InputError as error:
             if not isinstance(error, MissingFieldError) and self._lacks_text(path):
                 raise
-            return {}
+        return {}
 
     def _lacks_text(self, path: str) -> bool:
         try:

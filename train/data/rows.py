@@ -27,7 +27,7 @@ def missing_field(place: str, field: str, present: Iterable[str]) -> MissingFiel
     return MissingFieldError(
         f"{place} has no field {quoted(field)}; it has {listed(list(present), most=10) or 'none'}. "
         "Name the one that holds the text with --text-field. A file of chats has 'messages', "
-        "'conversations', or 'prompt' and 'completion' from its first row on."
+        "'conversations', or 'prompt' and 'completion'."
     )
 
 

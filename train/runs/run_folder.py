@@ -108,6 +108,15 @@ def is_finished(folder: Path, run: runs.Run, tokenizer: Tokenizer | None) -> boo
     if conflicts := _conflicts(old, run, runs.read_tokenizer(folder), tokenizer):
         raise _refusal(folder, "holds a different run", conflicts, "Undo that to resume it")
 
+    if (
+        saved
+        and now.get("epochs")
+        and (cuts := _differences(before, {"sequence_length": now["sequence_length"]}))
+    ):
+        raise _refusal(
+            folder, "counts its epochs in sequences of another length", cuts, "Set --steps instead"
+        )
+
     steps = now["steps"]
     changes = _differences(before, {key: value for key, value in now.items() if key not in _HARMLESS})
     finished = old.train.get("finished", False) or saved >= before["steps"]
@@ -142,7 +151,7 @@ def record(claim: Claim, run: runs.Run, corpus: Corpus, source: Source | None, *
         if source is not None:
             _copy_source_files(source, folder, has_tokenizer=tokenizer is not None)
         if corpus.chat_format and corpus.chat_format.template:
-            keep_template(folder, corpus.chat_format.template, corpus.chat_format.tokenizer)
+            keep_template(folder, corpus.chat_format.template, run.config)
         runs.write_run(folder, description, tokenizer)
     except OSError as error:
         raise unwritable(folder, error) from error
