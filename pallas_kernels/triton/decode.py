@@ -2,6 +2,9 @@
 
 The tile's rows are the queries of all heads in the group, so each key is read once. With several splits
 every program gives its own softmax in float32, and XLA merges them.
+
+With a page table, a step looks up the pages of the next. Triton would not pipeline a load whose address
+comes from a load of the same step.
 """
 
 import dataclasses
@@ -12,20 +15,30 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from pallas_kernels.common.contract import Inputs, Masks, Options
+from pallas_kernels.common.contract import LEAST_PAGE, Inputs, Masks, Options, cache_slots
 from pallas_kernels.triton import decode_splits, online_softmax
 from pallas_kernels.triton.launch import Launch
 from pallas_kernels.triton.memory import at_head, columns_of, load_rows
 from pallas_kernels.triton.online_softmax import HIDDEN
 from pallas_kernels.triton.params import Params
-from pallas_kernels.triton.products import row_products, weighted_rows
+from pallas_kernels.triton.products import Parts, row_products, weighted_rows
+from pallas_kernels.triton.scores import logits_of
 from pallas_kernels.triton.tile_scheduler import read_visits, table
+
+RUN = constexpr(LEAST_PAGE)  # keys that surely lie in one page
 
 
 def decode(
-    query: jax.Array, key_cache: jax.Array, value_cache: jax.Array, lengths: jax.Array, options: Options
+    query: jax.Array,
+    key_cache: jax.Array,
+    value_cache: jax.Array,
+    lengths: jax.Array,
+    options: Options,
+    page_table: jax.Array | None = None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
-    (batch, queries, heads, dim), (_, slots, kv_heads, _) = query.shape, key_cache.shape
+    (batch, queries, heads, dim), (_, page_size, kv_heads, _) = query.shape, key_cache.shape
+    slots = cache_slots(key_cache, page_table)
     call = Params.of("decode", Inputs(query, key_cache, value_cache), Masks(key_lengths=lengths), options)
     unsplit = batch * kv_heads * -(-queries * call.group // call.tiles.queries)
     splits = decode_splits.split_count(unsplit, queries, slots, options)
@@ -35,10 +48,14 @@ def decode(
     if splits > 1:
         shapes["out"] = jax.ShapeDtypeStruct((batch * splits, queries, heads, dim), jnp.float32)
         shapes["lse"] = jax.ShapeDtypeStruct((batch * splits, heads, queries), jnp.float32)
-    call = dataclasses.replace(call, splits=splits)
+    call = dataclasses.replace(call, splits=splits, page_size=None if page_table is None else page_size)
     launch = Launch(attention_decode, call, options.hardware, unsplit * splits, shapes)
+    caches = {"key": key_cache, "value": value_cache}
     tables = {"band": table(*band)[:, None], "visits": table(*visits)[:, None]}
-    results = launch({"query": query, "key": key_cache, "value": value_cache, **tables})
+    if page_table is not None:
+        caches = {name: x.reshape(1, -1, kv_heads, dim) for name, x in caches.items()}
+        launch, tables["page_table"] = dataclasses.replace(launch, pooled=tuple(caches)), page_table[:, None]
+    results = launch({"query": query, **caches, **tables, "sinks": None if sinks is None else sinks[None]})
     if splits == 1:
         return results["out"]
     out, lse = (results[name].reshape(batch, splits, *results[name].shape[1:]) for name in ("out", "lse"))
@@ -52,6 +69,8 @@ def attention_decode(
     value: tensor,
     visits: tensor,
     band: tensor,
+    page_table: tensor,
+    sinks: tensor,
     out: tensor,
     lse: tensor,
     call: constexpr,
@@ -64,8 +83,10 @@ def attention_decode(
     steps = read_visits(visits, batch, kv_head, part % call.splits, call)
     band = at_head(band, call.layouts.band, batch, kv_head)
     lowest, highest, end = tl.load(band), tl.load(band + 1), tl.load(band + 3)
-    key = at_head(key, call.layouts.key, batch, kv_head)
-    value = at_head(value, call.layouts.value, batch, kv_head)
+    cache = batch if call.page_size is None else batch // call.batch
+    key = at_head(key, call.layouts.key, cache, kv_head)
+    value = at_head(value, call.layouts.value, cache, kv_head)
+    page_table = at_head(page_table, call.layouts.page_table, batch, kv_head)
 
     rows = tl.program_id(0) % tiles * call.tiles.queries + tl.arange(0, call.tiles.queries)
     queries, heads = rows // call.group, kv_head * call.group + rows % call.group
@@ -76,17 +97,22 @@ def attention_decode(
     first_seen, last_seen = (queries + lowest)[:, None], tl.minimum(queries + highest, end - 1)[:, None]
 
     values, row_max, row_sum = online_softmax.start(call)
+    if call.layouts.sinks is not None:
+        sink = tl.load(at_head(sinks, call.layouts.sinks, batch, heads))
+        row_max, row_sum = online_softmax.after_sinks(tl.where(part % call.splits == 0, sink, HIDDEN), call)
+    pages = look_up(page_table, steps.first * call.tiles.keys, end, call)
     for step in tl.range(steps.first, steps.end):
         first_key = step * call.tiles.keys
-        k = load_rows(key, call.layouts.key, first_key, end, call, of_keys=True)
+        k = load_cached(key, call.layouts.key, pages, first_key, lowest, end, call)
         x = row_products((q,), k, None, call)
         if call.forms_logits:
-            x *= call.scale
+            x = logits_of(x, None, None, call)[0]
         keys = first_key + tl.arange(0, call.tiles.keys)[None, :]
         x = tl.where((keys >= first_seen) & (keys <= last_seen), x, HIDDEN)
         weights, values, row_max, row_sum = online_softmax.advance(x, values, row_max, row_sum, call)
-        v = load_rows(value, call.layouts.value, first_key, end, call, of_keys=True)
+        v = load_cached(value, call.layouts.value, pages, first_key, lowest, end, call)
         values = weighted_rows(weights, v, values, call)
+        pages = look_up(page_table, first_key + call.tiles.keys, end, call)
 
     values, row_max, log_sum = online_softmax.finish(values, row_max, row_sum, call)
     out = at_head(out, call.layouts.out, part, heads) + queries * call.layouts.out.row
@@ -95,3 +121,42 @@ def attention_decode(
         tl.store(
             at_head(lse, call.layouts.lse, part, heads) + queries, row_max + log_sum, queries < call.queries
         )
+
+
+@triton.jit
+def look_up(page_table: tensor, first: tensor, end: tensor, call: constexpr) -> tl.tuple:
+    """The page of each `RUN` keys of a block. As a tensor, they would be loaded once for each element."""
+    pages: tl.tuple = ()
+    if call.page_size is not None:
+        for run in tl.static_range(call.tiles.keys // RUN):
+            slot = first + run * RUN
+            pages += (tl.load(page_table + slot.to(tl.uint32) // call.page_size, slot < end, 0),)
+    return pages
+
+
+@triton.jit
+def load_cached(
+    cache: tensor,
+    layout: constexpr,
+    pages: tl.tuple,
+    first: tensor,
+    start: tensor,
+    end: tensor,
+    call: constexpr,
+) -> Parts:
+    """A block of keys or values. Pages before a window's `start` may be another's by now, and read as 0."""
+    if call.page_size is None:
+        block = load_rows(cache, layout, first, end, call, of_keys=True)
+    else:
+        rows, columns = tl.arange(0, call.tiles.keys)[:, None], columns_of(layout, 0)
+        offsets = tl.full(rows.shape, 0, tl.int64)
+        for run in tl.static_range(len(pages)):
+            slot = (
+                pages[run].to(tl.int64) * call.page_size + (first + run * RUN).to(tl.uint32) % call.page_size
+            )
+            offsets = tl.where(rows // RUN == run, slot * layout.row, offsets)
+        inside = (rows < end - first) & (columns < layout.columns)
+        if call.windowed:
+            inside &= rows >= start - first
+        block = (tl.load(cache + offsets + (rows % RUN * layout.row + columns), inside, 0.0),)
+    return block

@@ -45,6 +45,7 @@ class Launch:
     programs: int  # the batch is their slowest axis
     results: Shapes
     zeroed: Sequence[str] = ()  # the results that the kernel adds to
+    pooled: Sequence[str] = ()  # the operands that lead with the examples, as all rows of one share them
     examples: int = 1
 
     def __call__(self, operands: Mapping[str, Any]) -> Arrays:
@@ -62,9 +63,8 @@ class Launch:
         return run(operands)
 
     def _run_mapped(self, size: int, is_mapped: list[dict[str, bool]], operands: Arrays) -> Any:
-        batch = self.examples * self.call.batch
-
-        def lined_up(x: jax.Array) -> jax.Array:
+        def lined_up(name: str, x: jax.Array) -> jax.Array:
+            batch = self.examples * (1 if name in self.pooled else self.call.batch)
             return jnp.tile(x, (1, batch // x.shape[1], *[1] * (x.ndim - 2))).reshape(
                 size * batch, *x.shape[2:]
             )
@@ -74,7 +74,7 @@ class Launch:
             self, programs=size * self.programs, results=longer, examples=size * self.examples
         )
         results = whole._mappable(
-            {name: lined_up(x) if is_mapped[0][name] else x for name, x in operands.items()}
+            {name: lined_up(name, x) if is_mapped[0][name] else x for name, x in operands.items()}
         )
         results = {name: x.reshape(size, *self.results[name].shape) for name, x in results.items()}
         return results, dict.fromkeys(results, True)

@@ -27,6 +27,14 @@ def start(call: constexpr) -> tuple[Parts, tensor, tensor]:
 
 
 @triton.jit
+def after_sinks(sinks: tensor, call: constexpr) -> tuple[tensor, tensor]:
+    """`row_max` and the sum of the weights of rows that have seen only these logits, which may be -inf."""
+    if not call.forms_logits:
+        sinks *= LOG2E
+    return tl.where(sinks == HIDDEN, LOWEST, sinks), tl.where(sinks == HIDDEN, 0.0, 1.0)
+
+
+@triton.jit
 def advance(
     x: tensor, values: Parts, row_max: tensor, row_sum: tensor, call: constexpr
 ) -> tuple[tensor, Parts, tensor, tensor]:

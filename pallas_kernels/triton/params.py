@@ -68,6 +68,8 @@ class Layouts:
     mask: Layout | None = None
     band: Layout | None = None
     visits: Layout | None = None
+    page_table: Layout | None = None
+    sinks: Layout | None = None
     query_segments: Layout | None = None
     key_segments: Layout | None = None
     query_words: Layout | None = None
@@ -175,6 +177,7 @@ class Params:
     section: int  # heads whose tiles run together, longest first
     heads_a_program: int = 1  # in `bwd_dkdv`
     splits: int = 1  # of the keys, in decoding
+    page_size: int | None = None  # in decoding with a page table
     owned: Counts = Counts()  # in `bwd_dbias`: the programs, and the steps of each
     summed: Counts = Counts()
     layouts: Layouts = Layouts()

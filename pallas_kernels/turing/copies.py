@@ -14,15 +14,17 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.common.jax_internals import from_registers
+from pallas_kernels.common.jax_internals import from_registers, getelementptr, memref_ptr
 from pallas_kernels.common.masking import Index
 from pallas_kernels.mosaic.fragments import ROWS, STRIP, TILE
 from pallas_kernels.mosaic.refs import READ_ONLY, Ref
 from pallas_kernels.turing import ptx, threads
 from pallas_kernels.turing.ptx import Value
-from pallas_kernels.turing.threads import LANES, MEMORY, SCALAR, THREADS, WARP_ROWS, Cursor, Scalar
+from pallas_kernels.turing.threads import LANES, MEMORY, SCALAR, THREADS, WARP_ROWS, WARPS, Cursor, Scalar
 
 WORD_BYTES = 4
+PAGED_ROWS = WARPS * WARP_ROWS  # of a block in pages. A warp's 16 lie in one page, so a thread looks up one.
+_A_WORD_EACH = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
 
 
 def buffer(shape: Sequence[int], dtype: DTypeLike) -> Ref:
@@ -39,19 +41,46 @@ def fetch(source: Ref, first: Index, limit: Index, rows: int) -> jax.Array:
     partition = _Partition.of(rows, source)
 
     def emit(_: Any, memory: Value, first: Scalar, limit: Scalar) -> Any:
-        loads = threads.empty((partition.turns,))
-        for turn, (address, wanted) in enumerate(partition.shares(memory, first, (limit - first).min(rows))):
-            loads[turn] = threads.joined(ptx.load_global(address, partition.words, wanted, in_order=True))
-        return from_registers(loads, partition.layout.to_mgpu(), is_signed=False)
+        return partition.load(partition.shares(memory, first, (limit - first).min(rows)))
 
     result = plgpu.ShapeDtypeStruct(partition.shape, jnp.uint32, layout=partition.layout)
     inlined = plgpu.inline_mgpu(arg_types=(READ_ONLY, SCALAR, SCALAR), return_type=result)(emit)
     return inlined(source, jnp.int32(first), jnp.int32(limit))
 
 
-def stash(target: Ref, fetched: jax.Array) -> None:
-    """Puts what `fetch` gave into shared memory. Other threads see it after a `sync`."""
-    partition = _Partition.of(target.shape[0], target)
+def look_up(table: Ref, first: Index, limit: Index, page_size: int) -> jax.Array:
+    """Starts to load the pages of a block from `first`, a multiple of 16. Only `fetch_pages` can use them."""
+
+    def emit(_: Any, memory: Value, first: Scalar, limit: Scalar) -> Any:
+        slot, words = first + _first_of_warp(), threads.empty((1,))
+        column = threads.value_of(threads.unsigned(slot) // page_size)
+        address = getelementptr(memref_ptr(memory), [column], ptx.word_type())
+        words[0] = threads.joined(ptx.load_global(address, 1, threads.value_of(slot < limit), in_order=True))
+        return from_registers(words, _A_WORD_EACH.to_mgpu(), is_signed=False)
+
+    result = plgpu.ShapeDtypeStruct((THREADS,), jnp.uint32, layout=_A_WORD_EACH)
+    inlined = plgpu.inline_mgpu(arg_types=(READ_ONLY, SCALAR, SCALAR), return_type=result)(emit)
+    return inlined(table, jnp.int32(first), jnp.int32(limit))
+
+
+def fetch_pages(source: Ref, first: Index, limit: Index, pages: jax.Array) -> jax.Array:
+    """`fetch` from [pages, page_size, columns], with what `look_up` gave for this block."""
+    partition = _Partition.of(PAGED_ROWS, source, paged=True)
+
+    def emit(_: Any, memory: Value, first: Scalar, limit: Scalar, pages: Any) -> Any:
+        page, above = threads.scalar_of(*threads.elements(pages.registers.item())), _first_of_warp()
+        in_page = threads.signed(threads.unsigned(first + above) % source.shape[1])
+        start = page * memory.type.get_strides_and_offset()[0][0]
+        return partition.load(partition.shares(memory, in_page - above, limit - first, start))
+
+    result = plgpu.ShapeDtypeStruct(partition.shape, jnp.uint32, layout=partition.layout)
+    inlined = plgpu.inline_mgpu(arg_types=(READ_ONLY, SCALAR, SCALAR, _A_WORD_EACH), return_type=result)(emit)
+    return inlined(source, jnp.int32(first), jnp.int32(limit), pages)
+
+
+def stash(target: Ref, fetched: jax.Array, *, paged: bool = False) -> None:
+    """Puts what `fetch` or `fetch_pages` gave into shared memory. Other threads see it after a `sync`."""
+    partition = _Partition.of(target.shape[0], target, paged=paged)
 
     def emit(_: Any, memory: Value, loads: Any) -> None:
         shares = partition.shares(memory, 0, memory.type.shape[0])
@@ -104,16 +133,17 @@ class _Partition:
     pieces: int  # of a row
     threads_a_row: int
     turns: int
+    paged: bool  # each warp keeps to its own 16 rows
 
     @classmethod
-    def of(cls, rows: int, matrix: Ref) -> "_Partition":
+    def of(cls, rows: int, matrix: Ref, *, paged: bool = False) -> "_Partition":
         """The narrowest pieces that need one turn, else the widest."""
         for words in (1, 2, 4):
-            pieces = matrix.shape[1] * matrix.dtype.itemsize // (words * WORD_BYTES)
+            pieces = matrix.shape[-1] * matrix.dtype.itemsize // (words * WORD_BYTES)
             threads_a_row = 1 << (pieces - 1).bit_length()
             if (turns := -(-rows * threads_a_row // THREADS)) == 1:
                 break
-        return cls(words, pieces, threads_a_row, turns)
+        return cls(words, pieces, threads_a_row, turns, paged)
 
     @property
     def shape(self) -> tuple[int]:
@@ -123,14 +153,29 @@ class _Partition:
     def layout(self) -> Any:
         return plgpu.Layout.WG_STRIDED(self.shape, vec_size=self.words)
 
-    def shares(self, memory: Value, first: Scalar, count: Scalar) -> Iterator[tuple[Value, Value]]:
+    def shares(
+        self, memory: Value, first: Scalar, count: Scalar, start: Scalar = 0
+    ) -> Iterator[tuple[Value, Value]]:
         """For each turn, the address of this thread's piece and whether it lies in the `count` rows."""
-        thread, rows_a_turn = threads.thread(), THREADS // self.threads_a_row
+        thread = threads.thread() % LANES if self.paged else threads.thread()
+        rows_a_turn = (LANES if self.paged else THREADS) // self.threads_a_row
         row, piece = threads.signed(thread // self.threads_a_row), thread % self.threads_a_row
-        cursor = Cursor(memory, row + first, piece * (memory.type.shape[1] // self.pieces))
+        if self.paged:
+            row += _first_of_warp()
+        cursor = Cursor(memory, row + first, piece * (memory.type.shape[-1] // self.pieces), start)
         for turn in range(self.turns):
             wanted = (piece < self.pieces) & (count - row > turn * rows_a_turn)
             yield cursor.at(turn * rows_a_turn, 0), threads.value_of(wanted)
+
+    def load(self, shares: Iterator[tuple[Value, Value]]) -> Any:
+        loads = threads.empty((self.turns,))
+        for turn, (address, wanted) in enumerate(shares):
+            loads[turn] = threads.joined(ptx.load_global(address, self.words, wanted, in_order=True))
+        return from_registers(loads, self.layout.to_mgpu(), is_signed=False)
+
+
+def _first_of_warp() -> Scalar:
+    return threads.signed(threads.thread() // LANES * WARP_ROWS)
 
 
 def _pairs(

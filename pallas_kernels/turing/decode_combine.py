@@ -19,13 +19,17 @@ def part(out: jax.Array, lse: jax.Array) -> jax.Array:
     return jnp.concatenate([out, along_rows(jnp.where(lse < NO_LOGIT, NO_LOGIT, lse), STRIP)], axis=1)
 
 
-def combine(parts: jax.Array, like: jax.Array) -> jax.Array:
-    """From float32 [batch, kv_heads, parts, queries * group, dim + 8] to the query's shape and dtype."""
-    (batch, queries, heads, dim), (_, kv_heads, count, _, _) = like.shape, parts.shape
-    group, firsts = heads // kv_heads, range(0, count, ROWS)
+def combine(parts: jax.Array, counts: jax.Array | None, like: jax.Array) -> jax.Array:
+    """From float32 [batch, kv_heads, parts, queries * group, dim + 8] to the query's shape and dtype.
 
-    def kernel(parts: Ref, out: Ref) -> None:
+    `counts` [batch] says how many of a row's parts were written, at least one. None means all.
+    """
+    (batch, queries, heads, dim), (_, kv_heads, most, _, _) = like.shape, parts.shape
+    group, firsts = heads // kv_heads, range(0, most, ROWS)
+
+    def kernel(parts: Ref, counts: Ref, out: Ref) -> None:
         row, token, head = pipeline.coordinates(batch, queries, heads)
+        count = most if counts is None else counts[row]
         kv_head = divide(head, group)
         mine = parts.at[row, kv_head, :, (token - kv_head) * group + head]
         index = plgpu.broadcasted_iota(jnp.int32, (ROWS, STRIP), 0, layout=TILE)
@@ -51,7 +55,7 @@ def combine(parts: jax.Array, like: jax.Array) -> jax.Array:
         compiler_params=plgpu.CompilerParams(
             approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
-    )(parts)
+    )(parts, counts)
 
 
 def _largest(tiles: Sequence[jax.Array]) -> jax.Array:

@@ -31,26 +31,29 @@ class Stream(NamedTuple):
 
     visit: Callable[[Index], Visit]  # the first block to visit from this one on
     end: Index  # the blocks to visit lie below it
-    fetch: Callable[[Index], Sequence[jax.Array]]  # of a block, which may lie at or past the end
+    fetch: Callable[..., Sequence[jax.Array]]  # of a block, which may lie at or past the end
     stash: Callable[[Index, Sequence[jax.Array]], None]  # into a stage
     stages: int
+    # What `fetch` takes after its block, loaded a step sooner. Only for a stream that skips no block.
+    look_up: Callable[[Index], Sequence[jax.Array]] = lambda _: ()
 
     def run[State](self, first: Index, step: Callable[[Visit, Index, State], State], state: State) -> State:
         """Folds `step(visit, stage, state)` over the blocks from `first` on."""
 
-        def turn(carry: tuple[Visit, Index, Any, State]) -> tuple[Visit, Index, Any, State]:
-            visit, stage, fetched, state = carry
+        def turn(carry: tuple[Visit, Index, Any, Any, State]) -> tuple[Visit, Index, Any, Any, State]:
+            visit, stage, fetched, found, state = carry
             if self.stages == 1:
                 copies.sync()
             at = stage if self.stages > 1 else 0
             self.stash(at, fetched)
             following = self.visit(visit.block + 1)
-            fetched = self.fetch(following.block)
+            fetched, found = self.fetch(following.block, *found), self.look_up(following.block + 1)
             copies.sync()
-            return following, 1 - stage, fetched, step(visit, at, state)
+            return following, 1 - stage, fetched, found, step(visit, at, state)
 
         visit = self.visit(jnp.int32(first))
-        start = visit, jnp.int32(0), self.fetch(visit.block), state
+        fetched = self.fetch(visit.block, *self.look_up(visit.block))
+        start = visit, jnp.int32(0), fetched, self.look_up(visit.block + 1), state
         if self.stages > 1:  # an earlier run may still be reading
             copies.sync()
         return lax.while_loop(lambda carry: carry[0].block < self.end, turn, start)[-1]

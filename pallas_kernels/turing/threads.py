@@ -29,8 +29,16 @@ def thread() -> Scalar:
     return mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=False) % THREADS
 
 
+def scalar_of(word: Value) -> Scalar:
+    return mgpu.FragmentedArray.splat(word, (), is_signed=True)
+
+
 def signed(x: Scalar) -> Scalar:
-    return mgpu.FragmentedArray.splat(value_of(x), (), is_signed=True)
+    return scalar_of(value_of(x))
+
+
+def unsigned(x: Scalar) -> Scalar:
+    return mgpu.FragmentedArray.splat(value_of(x), (), is_signed=False)
 
 
 def value_of(x: Scalar) -> Value:

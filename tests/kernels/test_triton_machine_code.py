@@ -149,6 +149,30 @@ def test_every_call_fits(card, dim, numbers, features):
     check(card, dim, numbers, features, BACKWARDS)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dim", "page_size", "options"),
+    [(64, 16, {}), (128, 16, {}), (128, 48, {"local_window_size": 500, "logits_soft_cap": 30.0})],
+)
+def test_pages_are_copied_ahead_in_whole_vectors(dim, page_size, options):
+    """From a pool of more than 2**31 elements, for single tokens and for chunks."""
+
+    def attend(*arrays):
+        sinks = jnp.zeros(32) if options else None
+        return jaxattn.paged_attention(*arrays, **options, sinks=sinks, implementation="triton")
+
+    query, pages = Shape((2048, 32, dim), "bfloat16"), Shape((2**19, page_size, 8, dim), "bfloat16")
+    table, lengths = Shape((256, 8192), "int32"), Shape((256,), "int32")
+    launched = launches(hardware("A100"), attend, query, pages, pages, table, lengths, lengths)
+    assert [(x.call.queries, x.call.splits) for x in launched] == [(1, 1), (16, 1)]
+    for code in map(compile_kernel, launched):
+        assert code.spilled_bytes == 0
+        assert code.shared_memory <= absent_gpu.GPUS["A100"][3]
+        assert "cp.async.cg" in code.instructions  # of 16 bytes
+        assert "cp.async.ca" not in code.instructions
+        assert code.instructions.count("ld.global") < 64  # no page is looked up for each element
+
+
 def sharded_program():
     mesh = jax.sharding.Mesh(np.reshape(absent_gpu.devices("A100", 4), (2, 2)), ("batch", "heads"))
     sharding = jax.NamedSharding(mesh, jax.P("batch", None, "heads"))

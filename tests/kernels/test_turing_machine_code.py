@@ -54,6 +54,19 @@ def compile_all(dim, dtype, features=()):
     return absent_gpu.take_ptxas_report(), {re.search(r"turing_(\w+?)_mosaic", x)[1]: x for x in codes}
 
 
+def compile_paged(dim, page_size, options):
+    """Single tokens and 384 rows of chunks, with a wide table. Gives ptxas's report and the scratch bytes."""
+
+    def attend(sinks, *arrays):
+        return jaxattn.paged_attention(*arrays, **options, sinks=sinks, implementation="turing")
+
+    query, pages = Shape((2048, 32, dim), "float16"), Shape((4096, page_size, 8, dim), "float16")
+    table, lengths = Shape((256, 8192), "int32"), Shape((256,), "int32")
+    sinks = Shape((32,), "float32") if options else None
+    program = absent_gpu.compile_program(attend, sinks, query, pages, pages, table, lengths, lengths)
+    return absent_gpu.take_ptxas_report(), program.memory_analysis().temp_size_in_bytes
+
+
 def disassembled(ptx, nvdisasm):
     """Runs where the right ptxas is first on the path."""
     cubin = Path(os.environ["MOSAIC_GPU_DUMP_TO"]) / "kernel.cubin"
@@ -108,6 +121,18 @@ def test_a_t4_spills_a_few_words_at_most(on_t4, dim, features):
     assert kernels_in(report, "T4") == KERNELS | ({"bwd_dbias"} if "bias" in features else set())
     # At dim 128, dK and dV take half of the registers. The next smaller tile would halve a T4's warps.
     assert most_spilled(report) <= FEW_WORDS * (2 if (dim, features) == (128, EVERYTHING) else 1)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("dim", "page_size", "options"),
+    [(64, 16, {}), (128, 16, {}), (128, 48, {"local_window_size": 500, "logits_soft_cap": 30.0})],
+)
+def test_pages_spill_a_few_words_at_most_and_need_little_memory(on_t4, dim, page_size, options):
+    report, temporary_bytes = on_t4(compile_paged, dim, page_size, options)
+    assert kernels_in(report, "T4") == {"decode", "decode_combine"}
+    assert most_spilled(report) <= FEW_WORDS
+    assert temporary_bytes < 2**28
 
 
 @slow

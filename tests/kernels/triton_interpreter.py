@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
+import warnings
 from unittest import mock
 
 import jax
@@ -84,6 +85,8 @@ def _interpreting(arrays, results):
         (libdevice, "tanh", functools.partial(_elementwise, np.tanh)),
     ]
     with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "All-NaN slice")  # NumPy's, on the maximum of a NaN query's scores
         assert core  # Triton patches the modules that it finds among a function's globals
         stack.callback(interpreter._patch_lang(_pointer).restore)
         for owner, name, value in [*stand_ins, (tl, "range", _range), (tl, "inline_asm_elementwise", _ptx)]:

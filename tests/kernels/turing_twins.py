@@ -30,7 +30,21 @@ def fetch(source, first, limit, rows):
     return jnp.where((index < limit)[:, None], found, jnp.zeros_like(found))
 
 
-def stash(target, fetched):
+def look_up(table, first, limit, page_size):
+    """A page for each warp. A wanted entry outside the table names no page."""
+    slots = first + WARP_ROWS * jnp.arange(WARPS, dtype=jnp.int32)
+    return jnp.where(slots < limit, table[...].at[slots // page_size].get(mode="fill", fill_value=2**30), 0)
+
+
+def fetch_pages(source, first, limit, pages):
+    """A warp's rows follow its first, and those past the end of its page read as NaN."""
+    slots = first + jnp.arange(copies.PAGED_ROWS, dtype=jnp.int32).reshape(WARPS, WARP_ROWS)
+    in_page = slots[:, :1] % source.shape[1] + jnp.arange(WARP_ROWS, dtype=jnp.int32)
+    found = source[...].at[pages[:, None], in_page].get(mode="fill", fill_value=jnp.nan)
+    return lax.collapse(jnp.where((slots < limit)[..., None], found, jnp.zeros_like(found)), 0, 2)
+
+
+def stash(target, fetched, *, paged=False):
     target[...] = fetched
 
 
@@ -58,5 +72,6 @@ def in_place():
     with (
         mock.patch.multiple(products, multiply=multiply, row_max=row_max),
         mock.patch.multiple(copies, fetch=fetch, stash=stash, read=read, write=write),
+        mock.patch.multiple(copies, look_up=look_up, fetch_pages=fetch_pages),
     ):
         yield
