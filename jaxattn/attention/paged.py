@@ -190,4 +190,5 @@ def _checked_requests(
         used = table[np.arange(shape[1]) * page_size < lengths.reshape(-1, 1)]
         for page in used[(used < 0) | (used >= pages)][:1]:
             raise InputError(f"page_table holds {page} among a request's pages, and there are {pages}.")
-    return Requests(*checked, most_chunks=max(min(shape[0], tokens // 2), 1))  # type: ignore[arg-type]
+    is_decoding = counts is not None and tokens == shape[0] and (counts == 1).all()
+    return Requests(*checked, most_chunks=0 if is_decoding else max(min(shape[0], tokens // 2), 1))  # type: ignore[arg-type]

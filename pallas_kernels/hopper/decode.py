@@ -5,6 +5,9 @@ one tile, so they share a read of K and V; more than 64 take several programs. M
 step is plain: S = Q K', an online softmax, O += P V, and then it refills its stage of the ring buffer,
 which prefetches across the ends of rows.
 
+A paged block is fetched in pieces that each lie in one page. A row's last piece moves back to end with the
+row, so that no unused slot is read, and the keys that it then repeats are hidden.
+
 A whole row goes straight to the output, and a partial result to `decode_combine`.
 """
 
@@ -18,14 +21,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common.contract import Options
+from pallas_kernels.common.contract import Options, cache_slots
 from pallas_kernels.common.masking import Index, divide
 from pallas_kernels.common.varying import vary_like
 from pallas_kernels.hopper import decode_memory as memory
 from pallas_kernels.hopper.decode_combine import Partials, combine
 from pallas_kernels.hopper.decode_memory import PANEL, Stream
 from pallas_kernels.hopper.decode_splits import Cursor, Splits
-from pallas_kernels.mosaic.fragments import LOG2E, NO_LOGIT, ROWS, STRIP, TILE, along_rows, strips
+from pallas_kernels.mosaic.fragments import LOG2E, NO_LOGIT, ROWS, STRIP, TILE, along_rows, strips, tanh
 from pallas_kernels.mosaic.online_softmax import OnlineSoftmax
 from pallas_kernels.mosaic.refs import Ref
 
@@ -34,15 +37,23 @@ RING = {1: (128, 3), 2: (128, 2), 3: (64, 3), 4: (64, 2)}
 
 
 def decode(
-    query: jax.Array, key_cache: jax.Array, value_cache: jax.Array, lengths: jax.Array, options: Options
+    query: jax.Array,
+    key_cache: jax.Array,
+    value_cache: jax.Array,
+    lengths: jax.Array,
+    options: Options,
+    page_table: jax.Array | None = None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
     batch, queries, heads, dim = query.shape
-    _, slots, kv_heads, _ = key_cache.shape
+    _, page_size, kv_heads, _ = key_cache.shape
     panels, group = pl.cdiv(dim, PANEL), heads // kv_heads
     tile_heads = min(group, ROWS // queries)
     split_size, (block, stages) = kv_heads * pl.cdiv(group, tile_heads), RING[panels]
-    splits = Splits.of(query, slots, options, block, split_size)
-    cache_stream = Stream.of(stages, panels, block, query.dtype)
+    piece = block if page_table is None else math.gcd(page_size, block)
+    slots = cache_slots(key_cache, page_table)
+    splits = Splits.of(query, slots, options, block, split_size, 1 if page_table is None else piece)
+    cache_stream = Stream.of(stages, panels, block, query.dtype, block // piece)
     partial_rows = (batch + splits.count - 1) * queries * heads
 
     def decode_attention(*refs: Ref) -> None:
@@ -60,10 +71,10 @@ def decode(
         compiler_params=plgpu.CompilerParams(
             approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
         ),
-    )(query, key_cache, value_cache, lengths)
+    )(query, key_cache, value_cache, lengths, page_table, sinks)
     if splits.may_split_a_row:
         out = combine(out, partials, lengths, splits, dim)
-    return vary_like(out.reshape(query.shape), (query, key_cache, value_cache, lengths))
+    return vary_like(out.reshape(query.shape), (query, key_cache, value_cache, lengths, page_table))
 
 
 @dataclasses.dataclass
@@ -75,6 +86,8 @@ class _Program:
     key_cache: Ref
     value_cache: Ref
     lengths: Ref
+    page_table: Ref | None
+    sinks: Ref | None
     out: Ref
     partials: Partials
     queries: Stream
@@ -112,9 +125,28 @@ class _Program:
         self.queries.fetch(row & 1, self.query, (row, 0, self.first_head), (self.tokens, self.tile_heads))
 
     def fetch(self, place: Cursor, stage: Index) -> None:
-        corner, box = (place.row, self.splits.first_key(place), self.kv_head), (self.splits.block, 1)
-        self.keys.fetch(stage, self.key_cache, corner, box)
-        self.values.fetch(stage, self.value_cache, corner, box)
+        first, size = (
+            self.splits.first_key(place),
+            self.splits.block if self.page_table is None else self.splits.piece,
+        )
+
+        def fetch_piece(piece: Index) -> None:
+            page, start = (
+                (place.row, first) if self.page_table is None else self.locate(place, first + piece * size)
+            )
+            self.keys.fetch(stage, self.key_cache, (page, start, self.kv_head), (size, 1), piece)
+            self.values.fetch(stage, self.value_cache, (page, start, self.kv_head), (size, 1), piece)
+
+        memory.for_each_piece(self.splits.block // size, fetch_piece)
+
+    def locate(self, place: Cursor, key: Index) -> tuple[Index, Index]:
+        """The page of the piece at `key`, and where in it to read. Before its start, TMA gives 0."""
+        assert self.page_table is not None
+        page_size = self.key_cache.shape[1]
+        index = divide(jnp.maximum(key, 0), page_size)
+        return self.page_table[place.row, index], jnp.minimum(
+            key, place.length - self.splits.piece
+        ) - index * page_size
 
     def partial(self, done: Index, place: Cursor, ahead: Cursor) -> tuple[Index, Cursor, Cursor]:
         """This split's part of one row. `done` counts earlier blocks, and `ahead` is the next to fetch."""
@@ -133,13 +165,25 @@ class _Program:
                 pl.when(turn + self.stages < self.count)(lambda: self.fetch(ahead, stage))
                 return softmax, self.splits.after(self.lengths, ahead, 1)
 
-            softmax, later = lax.fori_loop(np.int32(0), steps, step, (OnlineSoftmax.empty(ROWS), ahead))
+            softmax, later = lax.fori_loop(np.int32(0), steps, step, (self.first_softmax(place), ahead))
             whole = steps == self.splits.blocks(place.length)
             self.store(place.row, whole, [acc[...] for acc in accumulators], softmax)
             return later
 
         later = pl.run_scoped(attend, *[plgpu.ACC((ROWS, PANEL), jnp.float32)] * len(query))
         return done + steps, self.splits.after(self.lengths, place, steps), later
+
+    def first_softmax(self, place: Cursor) -> OnlineSoftmax:
+        """The sinks join the part that starts a row."""
+        softmax = OnlineSoftmax.empty(ROWS)
+        if self.sinks is None:
+            return softmax
+        logits = plgpu.layout_cast(jnp.full((ROWS, STRIP), -math.inf, jnp.float32), TILE)
+        is_first = place.remaining == self.splits.blocks(place.length)
+        for head in (jnp.minimum(self.first_head + i, self.heads - 1) for i in range(self.tile_heads)):
+            sink = jnp.where(is_first, self.sinks[head] * LOG2E, jnp.float32(-math.inf))
+            logits = jnp.where((self.head == head) & (self.column == 0), sink, logits)
+        return softmax.update(logits, 1.0)[0]
 
     def scores(self, query: list[Ref], stage: Index) -> jax.Array:
         def multiply(acc: Ref) -> jax.Array:
@@ -149,6 +193,8 @@ class _Program:
 
         keys = self.keys.wait(stage)
         scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, self.splits.block), jnp.float32))
+        if (cap := self.options.soft_cap) is not None:
+            return tanh(scores * (self.options.scale / cap)) * (cap * LOG2E)
         return scores * (self.options.scale * LOG2E)
 
     def hide(self, logits: jax.Array, place: Cursor) -> jax.Array:
@@ -157,10 +203,14 @@ class _Program:
         key = self.splits.first_key(place) + self.column
         start = -key if left is None else jnp.maximum(position - left, 0) - key
         stop = position + (right + 1) - key
+        last = logits.shape[1] - self.splits.piece  # where the last piece starts
         hidden = []
         for first, strip in zip(range(0, logits.shape[1], STRIP), strips(logits), strict=True):
+            if first == last:  # never without pages
+                moved = jnp.where(place.remaining == 1, self.splits.end(place.length) - place.length, 0)
+                start, stop = jnp.maximum(start, last - self.column) + moved, stop + moved
             visible = start <= first
-            if first + STRIP > logits.shape[1] - (self.tokens - 1 - right):  # blocks end with the row
+            if first + STRIP > last + 1 - (self.tokens - 1 - right):  # blocks end with the row
                 visible &= stop > first
             hidden.append(jnp.where(visible, strip, jnp.float32(-math.inf)))
         return self.if_used(jnp.concatenate(hidden, axis=1), -math.inf)

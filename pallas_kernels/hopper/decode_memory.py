@@ -1,13 +1,14 @@
 """Global memory accesses for decoding that Pallas lacks: TMA with any start, predicated loads and stores.
 
-The interpreter runs neither `fetch`, `read` nor `write`; tests/kernels/decode_twins.py has their plain forms.
+The interpreter runs none of them; tests/kernels/decode_twins.py has their plain forms.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import vector
@@ -19,6 +20,9 @@ from pallas_kernels.hopper.memory import rows_buffer, span, views
 from pallas_kernels.mosaic.refs import Ref
 
 PANEL = 64  # columns of a head that fill one swizzled line of 128 bytes
+WARPS = 4
+
+type Corner = tuple[Index, Index, Index]  # a row or a page, a position in it, and a head
 
 
 class Stream(NamedTuple):
@@ -31,22 +35,21 @@ class Stream(NamedTuple):
     filled: Ref
 
     @classmethod
-    def of(cls, stages: int, panels: int, rows: int, dtype: DTypeLike) -> "Stream":
-        """The scratch types."""
-        barriers = plgpu.Barrier(num_arrivals=panels, num_barriers=stages)
+    def of(cls, stages: int, panels: int, rows: int, dtype: DTypeLike, pieces: int = 1) -> "Stream":
+        """The scratch types. A stage is fetched in so many `pieces`."""
+        barriers = plgpu.Barrier(num_arrivals=panels * pieces, num_barriers=stages)
         return cls(rows_buffer((stages, panels, rows, PANEL), dtype), barriers)
 
-    def fetch(
-        self, stage: Index, array: Ref, corner: tuple[Index, Index, Index], box: tuple[int, int]
-    ) -> None:
-        """Starts to copy a `box` of (positions, heads) into a stage's first rows.
+    def fetch(self, stage: Index, array: Ref, corner: Corner, box: tuple[int, int], piece: Index = 0) -> None:
+        """Starts to copy a `box` of (positions, heads) into a stage's rows, after `piece` such boxes.
 
         `array` is [batch, length, heads, dim]. What lies outside it reads as 0, even before position 0.
         """
         (row, first, head), (count, heads), (_, plain) = corner, box, views(self.buffers)
         for panel in range(plain.shape[1]):
             source = array.at[row, span(first, count), span(head, heads), span(panel * PANEL, PANEL)]
-            target = plain.at[stage, panel, : count * heads].reshape(count, heads, PANEL)
+            rows = pl.ds(piece * count * heads, count * heads)
+            target = plain.at[stage, panel, rows].reshape(count, heads, PANEL)
             plgpu.copy_gmem_to_smem(source, target, self.filled.at[stage])
 
     def wait(self, stage: Index) -> list[Ref]:
@@ -54,6 +57,19 @@ class Stream(NamedTuple):
         plgpu.barrier_wait(self.filled.at[stage])
         tiles, _ = views(self.buffers)
         return [tiles.at[stage, panel] for panel in range(tiles.shape[1])]
+
+
+def for_each_piece(pieces: int, fetch: Callable[[Index], None]) -> None:
+    """Each copy of the whole warpgroup waits for all of its warps. With many, the warps share them out."""
+    if pieces < WARPS:
+        for piece in range(pieces):
+            fetch(piece)
+        return
+
+    @plgpu.warp_map
+    def _(warp: Index) -> None:
+        for first in range(0, pieces, WARPS):
+            fetch(first + warp)
 
 
 class Neighbours(NamedTuple):

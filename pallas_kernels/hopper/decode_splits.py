@@ -40,13 +40,16 @@ class Splits:
     reach: int  # the most keys that a row's queries see between them
     block: int
     count: int
+    piece: int  # blocks end at a multiple of it, so that no piece lies in two pages; 1 without pages
 
     @classmethod
-    def of(cls, query: jax.Array, slots: int, options: Options, block: int, split_size: int) -> "Splits":
+    def of(
+        cls, query: jax.Array, slots: int, options: Options, block: int, split_size: int, piece: int
+    ) -> "Splits":
         batch, queries = query.shape[:2]
-        reach = decoding_reach(options, queries, slots)
+        reach = min(decoding_reach(options, queries, slots) + piece - 1, slots)
         count = min(options.hardware.multiprocessors // split_size, batch * -(-reach // block))
-        return cls(batch, slots, reach, block, max(count, 1))
+        return cls(batch, slots, reach, block, max(count, 1), piece)
 
     @property
     def may_split_a_row(self) -> bool:
@@ -54,7 +57,10 @@ class Splits:
 
     def blocks(self, length: Index) -> Index:
         """An empty row has one too, which lies before slot 0 and costs no read."""
-        return divide(jnp.clip(length, 1, self.reach) + (self.block - 1), self.block)
+        return divide(jnp.clip(self.end(length), 1, self.reach) + (self.block - 1), self.block)
+
+    def end(self, length: Index) -> Index:
+        return length + (-length & (self.piece - 1))
 
     def range_of(self, lengths: Ref, split: Index) -> tuple[Cursor, Index, Index]:
         """Where a split starts, its number of blocks (0 or less for none), and that of a full split."""
@@ -80,7 +86,7 @@ class Splits:
 
     def first_key(self, place: Cursor) -> Index:
         """Negative for a row's first block, unless the length is a whole number of blocks."""
-        return place.length - place.remaining * self.block
+        return self.end(place.length) - place.remaining * self.block
 
     def _start(self, lengths: Ref, row: Index) -> Cursor:
         length = jnp.clip(lengths[jnp.minimum(row, self.batch - 1)], 0, self.slots)

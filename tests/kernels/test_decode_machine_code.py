@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxattn import decode_attention
+from jaxattn import decode_attention, paged_attention
 from tests.kernels import absent_gpu
 
 Shape = jax.ShapeDtypeStruct
@@ -52,6 +52,31 @@ def test_the_kernels_stand_alone_and_spill_nothing(on_h100, call, kernels):
     operations, ptxas = on_h100(report, *call)
     assert operations == ["custom-call"] * kernels
     assert re.findall(r"(\d+) bytes spill stores", ptxas) == ["0"] * kernels
+    assert "Performance Loss" not in ptxas
+
+
+def paged_report(dim, page, options):
+    query, pages = Shape((64, 8, dim), "bfloat16"), Shape((500, page, 2, dim), "bfloat16")
+    table, rows = Shape((20, 64), jnp.int32), Shape((20,), jnp.int32)
+    sinks = Shape((8,), jnp.float32) if options else None
+
+    def attend(*arrays):
+        return paged_attention(*arrays[:-1], sinks=arrays[-1], **options, implementation="hopper")
+
+    program = absent_gpu.compile_program(attend, query, pages, pages, table, rows, rows, sinks)
+    return program.as_text(), absent_gpu.take_ptxas_report()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "call",
+    [(128, 16, {}), (64, 64, {"logits_soft_cap": 30.0, "local_window_size": 99}), (256, 48, {})],
+    ids=str,
+)
+def test_the_paged_kernels_copy_no_page_and_spill_nothing(on_h100, call):
+    text, ptxas = on_h100(paged_report, *call)
+    assert not re.search(r"\[500,\S* (copy|fusion)\(", text)
+    assert re.findall(r"(\d+) bytes spill stores", ptxas) == ["0"] * 4
     assert "Performance Loss" not in ptxas
 
 

@@ -1,0 +1,125 @@
+"""Times the engine on 256 requests that arrive at once, and at half of that load."""
+
+import collections
+import dataclasses
+import json
+import math
+import time
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tyro
+
+import jaxattn
+from benchmarks import report, timing
+from benchmarks.lora.inputs import LLAMA_8B
+from benchmarks.train.profile import BYTES, OPERATIONS
+from jaxattn.engine.request import Request
+from jaxattn.hardware import current_hardware
+from jaxattn.model.weights import abstract_model, named_weights, with_weights
+from jaxattn.utils.compilation_cache import keep_compiled_programs
+from jaxattn_train.utilisation import matrix_weights
+
+SHAPES = {
+    "llama-1b": LLAMA_8B | {"num_layers": 16, "width": 2048, "mlp_width": 8192, "tie_embeddings": True},
+    "llama-8b": LLAMA_8B,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Times the engine. Run it twice for the start from the compilation cache."""
+
+    model: Literal["llama-1b", "llama-8b"] = "llama-1b"
+    requests: int = 256
+    page_size: int = 16
+    half_load: bool = True
+    """Also report the latencies at half of the rate that was reached."""
+    profile: bool = False
+    """Also list the kernels of the same requests."""
+    shape: str = "{}"
+    """Keys of the model's config to change, as JSON."""
+
+
+def random_model(config: jaxattn.GPTConfig) -> jaxattn.GPT:
+    model = abstract_model(config, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16)
+    draw = jax.jit(
+        lambda seed, shape: 0.02 * jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16),
+        static_argnums=1,
+    )
+    shapes = named_weights(model)
+    weights = {name: draw(i, x.shape) + (x.ndim == 1) for i, (name, x) in enumerate(shapes.items())}
+    return jax.block_until_ready(with_weights(model, weights))
+
+
+def floor_seconds(config: jaxattn.GPTConfig, prompts: np.ndarray, answers: np.ndarray) -> float:
+    """The prompts' products, every step's read of the cache, and the weights for each step of the longest."""
+    weights, head = matrix_weights(config), config.width * config.vocab_size
+    keys = (prompts * answers + answers * (answers - 1) // 2).sum()
+    cache = keys * config.num_layers * config.kv_heads * config.head_size * 4
+    return 2 * (weights - head) * prompts.sum() / OPERATIONS + (cache + 2 * weights * answers.max()) / BYTES
+
+
+def latencies(engine: jaxattn.Engine, requests: list[Request], per_second: float) -> list[str]:
+    """Under Poisson arrivals: median and 99th percentile of the time to the first token, and between two."""
+    gaps = np.random.default_rng(0).exponential(1 / per_second, len(requests))
+    arrivals = collections.deque(zip(time.perf_counter() + np.cumsum(gaps), requests, strict=True))
+    times = {request: [due] for due, request in arrivals}
+    while arrivals or engine.is_busy:
+        while arrivals and arrivals[0][0] <= time.perf_counter():
+            engine.add(arrivals.popleft()[1])
+        progressed, now = engine.step(), time.perf_counter()
+        for request in progressed:
+            times[request].append(now)
+    waits = [np.diff(x) * 1e3 for x in times.values()]
+    kinds = [x[0] for x in waits], np.concatenate([x[1:] for x in waits])
+    return ["{:.1f} / {:.1f}".format(*np.percentile(kind, (50, 99))) for kind in kinds]
+
+
+def main(options: Options) -> None:
+    keep_compiled_programs()
+    config = jaxattn.GPTConfig(**SHAPES[options.model] | json.loads(options.shape))
+    model, started = random_model(config), time.perf_counter()
+    engine = jaxattn.Engine(model, page_size=options.page_size)
+    start = time.perf_counter() - started
+
+    rng = np.random.default_rng(0)
+    lengths, answers = rng.integers(100, 1025, (2, 256))[:, : options.requests]
+
+    def prompts() -> list[np.ndarray]:
+        """New ones each time, so that none is found in the cache."""
+        return [rng.integers(0, config.vocab_size, length) for length in lengths]
+
+    def seconds() -> float:
+        given, started = prompts(), time.perf_counter()
+        completions = engine.generate(given, max_new_tokens=answers.tolist())
+        assert [len(x.tokens) for x in completions] == answers.tolist()
+        return time.perf_counter() - started
+
+    engine.generate(prompts(), max_new_tokens=2)  # loads the kernels
+    spent = seconds()
+    cells = [
+        options.model,
+        f"{answers.sum() / spent:,.0f}",
+        f"{floor_seconds(config, lengths, answers) / spent:.0%}",
+    ]
+    waits = ["-"] * 2
+    if options.half_load:
+        requests = [engine.request(x, max_new_tokens=n) for x, n in zip(prompts(), answers, strict=True)]
+        waits = latencies(engine, requests, len(requests) / spent / 2)
+    header = ["Shape", "Tokens/s", "Of the floor's rate", "First token, ms", "Between tokens, ms", "Start, s"]
+    title = f"{current_hardware().name}; jax {jax.__version__}."
+    print(report.table(title, header, [[*cells, *waits, f"{start:.0f}"]]), flush=True)
+    if options.profile:
+        kernels = collections.defaultdict(list)
+        for event in timing.jax_trace(seconds):
+            kernels[event.name].append(event.seconds)
+        print(f"{math.fsum(map(sum, kernels.values())):.3f} s of kernels, in a run of {spent:.3f} s")
+        for name, each in sorted(kernels.items(), key=lambda item: -sum(item[1]))[:40]:
+            print(f"{sum(each) * 1e3:9.1f} ms {len(each):7} x {np.mean(each) * 1e6:7.1f} us  {name[:80]}")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Options))
