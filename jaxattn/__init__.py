@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from jaxattn.dtypes import supports_native_bf16
     from jaxattn.engine.engine import Completion, Engine
     from jaxattn.errors import CheckpointError, InputError, UnsupportedError
-    from jaxattn.inference import Generation, KVCache, decode_step, generate, prefill, stream
+    from jaxattn.inference import Generation, KVCache, decode_step, generate, prefill, score, stream
     from jaxattn.loss_scale import LossScaleState, scale_loss, with_loss_scale
     from jaxattn.model import GPT, GPTConfig
     from jaxattn.ops.bias import add_bias, bias_grad
@@ -57,6 +57,7 @@ __all__ = [
     "ring_attention",
     "save",
     "scale_loss",
+    "score",
     "stream",
     "supports_native_bf16",
     "to_zigzag",
@@ -76,7 +77,7 @@ _MODULES = {
     "engine.engine": ("Completion", "Engine"),
     "errors": ("CheckpointError", "InputError", "UnsupportedError"),
     "attention.flax_adapter": ("flax_attention",),
-    "inference": ("Generation", "KVCache", "decode_step", "generate", "prefill", "stream"),
+    "inference": ("Generation", "KVCache", "decode_step", "generate", "prefill", "score", "stream"),
     "attention.inspection": ("attention_weights",),
     "loss_scale": ("LossScaleState", "scale_loss", "with_loss_scale"),
     "model": ("GPT", "GPTConfig"),

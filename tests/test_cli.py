@@ -20,6 +20,7 @@ def jaxattn(*argv, cwd=None):
 MODEL = Path(__file__).parent / "formats/model_v1/model"
 SLOW_TO_IMPORT = {
     "jax",
+    "fastapi",
     "flax",
     "numpy",
     "orbax",

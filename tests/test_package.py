@@ -26,7 +26,7 @@ INSTALLED_AS = {
 LAYERS = [
     ["jaxattn_train"],
     ["jaxattn.cli", "jaxattn.__main__"],
-    ["jaxattn.doctor"],
+    ["jaxattn.doctor", "jaxattn.server"],
     ["jaxattn.checkpoints"],
     ["jaxattn.architectures", "jaxattn.text"],
     ["jaxattn.engine"],
@@ -95,7 +95,7 @@ def test_no_family_imports_another_and_shared_code_imports_none():
     [
         ("pallas_kernels", ("flax",)),
         ("jaxattn.loss_scale", ("jaxattn", "pallas_kernels", "flax", "numpy")),
-        ("", ("torch", "transformers", "peft", "tokamax")),
+        ("", ("torch", "transformers", "peft", "tokamax", "openai")),
     ],
 )
 def test_libraries_stay_out_of_the_modules_that_must_do_without_them(prefix, forbidden):

@@ -58,8 +58,9 @@ SIGNATURES = {
     "paged_attention": """query, key_pages, value_pages, page_table, lengths, query_lengths, *, scale=None,
         local_window_size=None, logits_soft_cap=None, sinks=None, implementation=None""",
     "Engine.__init__": "self, model, *, max_requests=256, cache_tokens=None",
-    "Engine.generate": """self, prompts, *, max_new_tokens, temperature=0.0, top_k=None, top_p=None, eos_id=None,
-        seed=0""",
+    "Engine.generate": """self, prompts, *, max_new_tokens, temperature=0.0, top_k=None, top_p=None,
+        eos_id=None, seed=0""",
+    "score": "model, sequences",
     "save": "model, directory, *, tokenizer=None, force=False",
     **dict.fromkeys(
         ("generate", "stream"),
@@ -100,6 +101,9 @@ FLAGS = {
     "plot": "out force",
     "generate": """prompt max-new-tokens temperature top-k top-p seed chat system ignore-eos dtype
         keep-float32 tokenizer config""",
+    "chat": "system max-new-tokens temperature top-k top-p seed dtype keep-float32 tokenizer config base",
+    "serve": "host port name max-requests max-queue cache-tokens dtype keep-float32 tokenizer config base",
+    "perplexity": "data text-field window stride dtype keep-float32 tokenizer config base",
     "convert": "dtype config keep-float32 force",
     "export": "dtype config force",
     "doctor": "capability json",

@@ -9,11 +9,14 @@ from jaxattn.errors import InputError
 from jaxattn.utils.terminal import note
 
 _GROUP = "jaxattn.commands"
-_BUILT_IN = ("generate", "convert", "export", "doctor")
+_BUILT_IN = ("generate", "chat", "serve", "convert", "export", "doctor")
 COMMANDS = {
     "train": "Train a GPT on text or token files",
     "plot": "Draw a run's loss, loss scale and throughput to a PNG",
     "generate": "Continue a text or answer a question with a model",
+    "chat": "Talk with a chat model in the terminal",
+    "serve": "Serve a model over OpenAI's API",
+    "perplexity": "Measure a model's perplexity on text",
     "convert": "Convert a PyTorch checkpoint to a Flax one",
     "export": "Write a model as a Hugging Face safetensors folder",
     "doctor": "Show which kernels serve this machine, and check them on it",
@@ -62,7 +65,7 @@ def _commands() -> dict[str, EntryPoint]:
 
 
 def _help(commands: dict[str, EntryPoint]) -> str:
-    rows = "\n".join(f"  {name:<10}{COMMANDS[name]}" for name in commands)
+    rows = "\n".join(f"  {name:<12}{COMMANDS[name]}" for name in commands)
     return (
         "usage: jaxattn [--help] [--version] COMMAND ...\n\n"
         f"commands:\n{rows}\n\n"

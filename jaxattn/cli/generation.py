@@ -1,5 +1,9 @@
-"""The work of `jaxattn generate`: from a source and a text to streamed text."""
+"""The work of `jaxattn generate`: from a source and a text to streamed text.
 
+The other commands that run a model open and load it here too.
+"""
+
+import contextlib
 import sys
 import time
 from collections.abc import Iterator
@@ -12,11 +16,13 @@ from jaxattn.checkpoints.opening import open_source
 from jaxattn.checkpoints.source import Source
 from jaxattn.checkpoints.tokenizer_files import open_tokenizer_files
 from jaxattn.cli.generation_config import GenerationConfig
+from jaxattn.cli.options import FILTERS, ModelOptions, SamplingOptions
 from jaxattn.dtypes import choose_dtype
 from jaxattn.errors import InputError
 from jaxattn.inference.generation import Request
 from jaxattn.inference.sampling import sampling_settings
 from jaxattn.model.config import GPTConfig
+from jaxattn.model.gpt import GPT
 from jaxattn.text.model_tokenizer import ModelTokenizer
 from jaxattn.text.tokenizer import GENERATION_FILE, TOKENIZER_FILE
 from jaxattn.utils.compilation_cache import keep_compiled_programs
@@ -26,42 +32,59 @@ from jaxattn.utils.terminal import hide_orbax_tracebacks, note, printable, quote
 if TYPE_CHECKING:
     from jaxattn.cli.generate import Arguments
 
-_FILTERS = ("top_k", "top_p", "min_p")
-
 
 def generate_text(arguments: "Arguments") -> None:
     """Check the flags before any download, and the whole request before any weight is read."""
     text = _checked_text(arguments)
-    keep_compiled_programs()
-    hide_orbax_tracebacks()
-    source = open_source(arguments.source, arguments.config, arguments.base)
-    tokenizer = _tokenizer(arguments, source)
+    source, tokenizer = open_model(arguments)
     request = _request(arguments, text, source, tokenizer)
-    try:
-        dtype, _ = choose_dtype(arguments.dtype)
-        conversion = plan_conversion(source, dtype, keep_float32=arguments.keep_float32)
-        for warning in conversion.warnings:
-            note(f"Warning: {warning}")
-        model = conversion.load()
+    with loaded(source, arguments) as model:
         tokens = (int(steps[0, 0]) for steps in request.run(model, at_once=1))
         _print_stream(tokens, tokenizer, request, opening=None if arguments.chat else text)
+
+
+def open_model(options: ModelOptions) -> tuple[Source, ModelTokenizer]:
+    """No weight is read yet."""
+    keep_compiled_programs()
+    hide_orbax_tracebacks()
+    source = open_source(options.source, options.config, options.base)
+    return source, _tokenizer(options, source)
+
+
+@contextlib.contextmanager
+def loaded(source: Source, options: ModelOptions, cure: str = "a shorter text") -> Iterator[GPT]:
+    """Yield the model. If the block runs out of the device's memory, the error advises `cure`."""
+    try:
+        dtype, _ = choose_dtype(options.dtype)
+        conversion = plan_conversion(source, dtype, keep_float32=options.keep_float32)
+        for warning in conversion.warnings:
+            note(f"Warning: {warning}")
+        yield conversion.load()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise InputError(
             "The device has too little free memory for this model and its cache. Stop other programs "
-            "that use it, or choose a 16-bit --dtype, a shorter text or a smaller model."
+            f"that use it, or choose a 16-bit --dtype, {cure} or a smaller model."
         ) from error
 
 
-def _sampling_flags(arguments: "Arguments") -> dict[str, Any]:
-    names = ("temperature", *_FILTERS, "repetition_penalty", "seed")
-    flags = {name: value for name in names if (value := getattr(arguments, name)) is not None}
-    return flags | {"top_k": None} if arguments.top_k == 0 else flags
+def generation_config(source: Source) -> GenerationConfig:
+    defaults = GenerationConfig(source.tokenizer_files().get(GENERATION_FILE))
+    if keys := defaults.not_applied():
+        note(f"Warning: these keys of {defaults.origin} are not applied: {', '.join(keys)}.")
+    return defaults
+
+
+def chosen_sampling(options: SamplingOptions, defaults: GenerationConfig) -> dict[str, Any]:
+    sampling = defaults.sampling(options.sampling_flags())
+    if not sampling["temperature"] and any(sampling.get(name) for name in FILTERS):
+        note("Warning: --top-k, --top-p and --min-p have no effect without a --temperature above 0.")
+    return sampling
 
 
 def _checked_text(arguments: "Arguments") -> str:
-    sampling_settings([], **_sampling_flags(arguments))
+    sampling_settings([], **arguments.sampling_flags())
     if arguments.system is not None and not arguments.chat:
         raise InputError("--system is a message of a chat. Add --chat, or leave it out.")
     text = arguments.prompt
@@ -72,7 +95,7 @@ def _checked_text(arguments: "Arguments") -> str:
     return text
 
 
-def _tokenizer(arguments: "Arguments", source: Source) -> ModelTokenizer:
+def _tokenizer(arguments: ModelOptions, source: Source) -> ModelTokenizer:
     files = source.tokenizer_files()
     if arguments.tokenizer is not None:
         given = open_tokenizer_files(arguments.tokenizer)
@@ -90,13 +113,8 @@ def _tokenizer(arguments: "Arguments", source: Source) -> ModelTokenizer:
 
 def _request(arguments: "Arguments", text: str, source: Source, tokenizer: ModelTokenizer) -> Request:
     config = source.config
-    defaults = GenerationConfig(source.tokenizer_files().get(GENERATION_FILE))
-    sampling = defaults.sampling(_sampling_flags(arguments))
-    if not sampling["temperature"] and any(sampling.get(name) for name in _FILTERS):
-        note("Warning: --top-k, --top-p and --min-p have no effect without a --temperature above 0.")
-    if keys := defaults.not_applied():
-        note(f"Warning: these keys of {defaults.origin} are not applied: {', '.join(keys)}.")
-
+    defaults = generation_config(source)
+    sampling = chosen_sampling(arguments, defaults)
     ids = _prompt_ids(arguments, text, config, tokenizer)
     most, least = arguments.max_new_tokens, arguments.min_new_tokens
     return Request.of(
@@ -143,11 +161,11 @@ def _print_stream(
 
     prompt = request.prompts[0]
     try:
-        _write(opening or "")
+        write(opening or "")
         for piece in tokenizer.decode_stream(without_eos(), after=() if opening is None else prompt):
-            _write(piece)
+            write(piece)
     finally:
-        _write("\n")
+        write("\n")
     count = len(times) - 1
     report = f"{count} new token{'s' * (count != 1)} after a prompt of {len(prompt)}"
     if count > 1:
@@ -158,5 +176,5 @@ def _print_stream(
     note(f"{report}." + (" The limit on new tokens ended the text." if cut_short else ""))
 
 
-def _write(text: str) -> None:
+def write(text: str) -> None:
     print(printable(text), end="", flush=True)

@@ -52,6 +52,17 @@ class GenerationConfig:
             if chosen["top_k"] in (0, -1):  # transformers' and vLLM's words for no limit
                 chosen["top_k"] = None
         fill("repetition_penalty", float, 1.0)
+        return self._checked(chosen)
+
+    def stated_sampling(self) -> dict[str, Any]:
+        """Only what the file itself says, for a server, whose API has defaults of its own."""
+        kinds = {"top_k": int} | dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty"), float)
+        stated = {key: value for key, kind in kinds.items() if (value := self._take(key, kind)) is not None}
+        if stated.get("top_k") in (0, -1):
+            del stated["top_k"]
+        return self._checked(stated if self._take("do_sample", bool, True) else stated | {"temperature": 0.0})
+
+    def _checked(self, chosen: dict[str, Any]) -> dict[str, Any]:
         try:
             sampling_settings([], **chosen)
         except InputError as error:

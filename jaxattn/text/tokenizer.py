@@ -1,8 +1,10 @@
 """Text to token ids and back: bytes, a text's characters, or any `tokenizers` tokenizer."""
 
 import contextlib
+import functools
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, Self
 
@@ -24,6 +26,8 @@ TOKENIZER_FILES = (
 )
 """What travels with a model, untouched: its tokenizer, chat template and sampling defaults."""
 END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+BROKEN = "\N{REPLACEMENT CHARACTER}"
+MOST_WAITS = 64  # for a character to become whole; each decodes all that is waiting again
 
 
 class Tokenizer:
@@ -33,6 +37,7 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         self.backend = backend
+        self._token_bytes: dict[int, bytes] = {}
         vocabulary = backend.get_vocab()
         self.vocab_size: int = max(vocabulary.values(), default=-1) + 1
         self.kind: Literal["bytes", "characters", "subwords"] = "subwords"
@@ -123,27 +128,58 @@ class Tokenizer:
         with _library_errors("The tokenizer cannot decode these tokens"):
             return self.backend.decode(known, skip_special_tokens=False)
 
+    @functools.cached_property
+    def falls_back_to_bytes(self) -> bool:
+        """Its decoder then gives up a whole run of bytes for one invalid one, which `decode_each` avoids."""
+        return self.backend.token_to_id("<0x80>") is not None
+
+    def decode_after(self, ids: list[int], context: list[int]) -> str:
+        """Return the text that `ids` add to `context`, on which it depends, as SentencePiece's spaces do."""
+        before, whole = self.decode(context), self.decode(context + ids)
+        # One invalid byte makes a byte-fallback decoder give up the valid ones before it.
+        return whole[len(before) :] if whole.startswith(before) else self.decode(ids)
+
+    def context_of(self, ids: list[int]) -> list[int]:
+        """Return the few last of `ids` that `decode_after` needs. They start with a whole character."""
+        return next((ids[-n:] for n in range(4, 8) if not self.decode(ids[-n:]).startswith(BROKEN)), ids[-8:])
+
     def decode_stream(self, ids: Iterable[int], *, after: Iterable[int] = ()) -> Iterator[str]:
         """Yield the text that `ids` add to the tokens `after`, as soon as its characters are whole.
 
-        A token's text depends on those before it, as SentencePiece's spaces do. `tokenizers.DecodeStream`
-        would raise on a model's invalid bytes, and lose those at the end.
+        `tokenizers.DecodeStream` would raise on a model's invalid bytes, and lose those at the end.
         """
-        context: list[int] = list(after)
+        return filter(None, self._pieces(ids, list(after)))
+
+    def decode_each(self, ids: list[int], after: Iterable[int] = ()) -> list[str]:
+        """Return the text that each of `ids` adds. A character belongs to the token that completes it."""
+        *pieces, rest = self._pieces(ids, list(after))
+        return [*pieces[:-1], pieces[-1] + rest] if pieces else []
+
+    def token_bytes(self, token: int) -> bytes:
+        """Return what a token spells in the middle of a text, which may be a part of a character."""
+        if (known := self._token_bytes.get(token)) is None:
+            known = (text := self.decode_after([token], [token])).encode()
+            if BROKEN in text + self.decode([token]):
+                name, values = self.backend.id_to_token(token) or "", _byte_values()
+                if byte := re.fullmatch("<0x([0-9A-Fa-f]{2})>", name):
+                    known = bytes.fromhex(byte[1])
+                elif set(name) <= values.keys():
+                    known = bytes(values[character] for character in name)
+            self._token_bytes[token] = known
+        return known
+
+    def _pieces(self, ids: Iterable[int], context: list[int]) -> Iterator[str]:
+        """One for each token, which may be empty, and one for the broken characters at the end."""
         pending: list[int] = []
-
-        def added() -> str:
-            before, whole = self.decode(context), self.decode(context + pending)
-            # One invalid byte makes a byte-fallback decoder give up the valid ones before it.
-            return whole[len(before) :] if whole.startswith(before) else self.decode(pending)
-
         for token in ids:
             pending.append(token)
-            if (text := added()) and not text.endswith("\N{REPLACEMENT CHARACTER}"):
+            text = self.decode_after(pending, context)
+            if (text and not text.endswith(BROKEN)) or len(pending) == MOST_WAITS:
                 yield text
                 context, pending = pending, []
-        if text := added():
-            yield text
+            else:
+                yield ""
+        yield self.decode_after(pending, context)
 
     def __eq__(self, other: object) -> bool:
         backend = other.backend if isinstance(other, Tokenizer) else other
@@ -193,12 +229,16 @@ def _library_errors(problem: str) -> Iterator[None]:
         raise InputError(f"{problem}: {error}. Use another tokenizer.") from error
 
 
-def _byte_backend() -> tokenizers.Tokenizer:
-    # ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 up.
+@functools.cache
+def _byte_values() -> dict[str, int]:
+    """ByteLevel spells a printable byte as itself, and the others, in order, from U+0100 up."""
     alphabet = set(pre_tokenizers.ByteLevel.alphabet())
     stand_ins = map(chr, itertools.count(256))
-    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, []))
+    return {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+
+
+def _byte_backend() -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.BPE(_byte_values(), []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
     return backend

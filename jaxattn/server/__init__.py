@@ -1,0 +1,1 @@
+"""An OpenAI-compatible HTTP server round an `Engine`. `running.serving` starts one."""
