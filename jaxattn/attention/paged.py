@@ -32,7 +32,7 @@ class Requests:
     lengths: jax.Array
     query_lengths: jax.Array
     most_chunks: int = dataclasses.field(metadata={"static": True})
-    """How many may have several tokens. With 0 and a token for each request, token i is request i's."""
+    """How many may have several tokens. With 0, token i is request i's, and an idle one has length 0."""
 
 
 def paged_attention(
@@ -129,29 +129,28 @@ def _attend(
     def run(rows: jax.Array, table: jax.Array, lengths: jax.Array) -> jax.Array:
         return decode.decoder(family).decode(rows, key_pages, value_pages, lengths, options, table, sinks)
 
-    tokens, table = len(query), jnp.clip(requests.page_table, 0, len(key_pages) - 1)
+    tokens, table = len(query), requests.page_table
+    if not requests.most_chunks:
+        return run(query[:, None], table, requests.lengths)[:, 0]
+
     lengths = jnp.clip(requests.lengths, 0, table.shape[1] * key_pages.shape[1])
     counts = jnp.clip(requests.query_lengths, 0, tokens)
-    if not requests.most_chunks and tokens == len(counts):
-        return run(query[:, None], table, jnp.where(counts > 0, lengths, 0))[:, 0]
-
     ends, token = jnp.cumsum(counts), jnp.arange(tokens, dtype=jnp.int32)
     owner = _owners(ends, token)
     out = run(query.at[ends - 1].get(mode="clip")[:, None], table, jnp.where(counts == 1, lengths, 0))[
         owner, 0
     ]
-    if requests.most_chunks:
-        tile_ends = jnp.cumsum(jnp.where(counts > 1, -(-counts // TILE), 0))
-        tile = jnp.arange(tokens // TILE + requests.most_chunks, dtype=jnp.int32)
-        request = _owners(tile_ends, tile)
-        later = (tile_ends[request] - 1 - tile) * TILE  # the request's tokens after this tile
-        # A first tile reaches back before its request's tokens. Those rows are never read.
-        own = (ends[request] - later - TILE)[:, None] + jnp.arange(TILE, dtype=jnp.int32)
-        tile_lengths = jnp.where(later >= 0, jnp.maximum(lengths[request] - later, 0), 0)
-        tiles = run(query.at[own].get(mode="clip"), table[request], tile_lengths)
-        place = tile_ends[owner] * TILE - (ends[owner] - token)
-        of_chunks = tiles.reshape(-1, *query.shape[1:]).at[place].get(mode="clip")
-        out = jnp.where((counts[owner] > 1)[:, None, None], of_chunks, out)
+    tile_ends = jnp.cumsum(jnp.where(counts > 1, -(-counts // TILE), 0))
+    tile = jnp.arange(tokens // TILE + requests.most_chunks, dtype=jnp.int32)
+    request = _owners(tile_ends, tile)
+    later = (tile_ends[request] - 1 - tile) * TILE  # the request's tokens after this tile
+    # A first tile reaches back before its request's tokens. Those rows are never read.
+    own = (ends[request] - later - TILE)[:, None] + jnp.arange(TILE, dtype=jnp.int32)
+    tile_lengths = jnp.where(later >= 0, jnp.maximum(lengths[request] - later, 0), 0)
+    tiles = run(query.at[own].get(mode="clip"), table[request], tile_lengths)
+    place = tile_ends[owner] * TILE - (ends[owner] - token)
+    of_chunks = tiles.reshape(-1, *query.shape[1:]).at[place].get(mode="clip")
+    out = jnp.where((counts[owner] > 1)[:, None, None], of_chunks, out)
     return jnp.where((token < ends[-1])[:, None, None], out, 0)
 
 

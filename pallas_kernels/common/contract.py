@@ -183,7 +183,7 @@ class Decoder(Protocol):
         """The queries are a row's last tokens, and int32 `lengths` [batch] counts them too.
 
         The caches are [pages, page_size, kv_heads, dim]. With an int32 `page_table` [batch, most pages],
-        whose entries are all pages, the size is a multiple of `LEAST_PAGE`. Without, row i has page i alone.
+        which may hold anything, the size is a multiple of `LEAST_PAGE`. Without, row i has page i alone.
         `options.soft_cap` applies, and so do float32 `sinks` [heads]. A query that sees no key gives 0.
         """
 

@@ -32,8 +32,10 @@ from pallas_kernels.mosaic.fragments import LOG2E, NO_LOGIT, ROWS, STRIP, TILE, 
 from pallas_kernels.mosaic.online_softmax import OnlineSoftmax
 from pallas_kernels.mosaic.refs import Ref
 
-# By panels in a head: the keys of a block, and the stages of the ring.
-RING = {1: (128, 3), 2: (128, 2), 3: (64, 3), 4: (64, 2)}
+# By panels in a head: the keys of a block, the stages of the ring, and the programs on a multiprocessor.
+RING = {1: (128, 3, 1), 2: (128, 2, 1), 3: (64, 3, 1), 4: (64, 2, 1)}
+# Issuing a paged block's many copies takes a while, in which another program can compute.
+PAGED_RING = RING | {1: (128, 2, 2), 2: (64, 2, 2)}
 
 
 def decode(
@@ -49,10 +51,13 @@ def decode(
     _, page_size, kv_heads, _ = key_cache.shape
     panels, group = pl.cdiv(dim, PANEL), heads // kv_heads
     tile_heads = min(group, ROWS // queries)
-    split_size, (block, stages) = kv_heads * pl.cdiv(group, tile_heads), RING[panels]
+    split_size = kv_heads * pl.cdiv(group, tile_heads)
+    block, stages, together = (RING if page_table is None else PAGED_RING)[panels]
+    most = together * options.hardware.multiprocessors // split_size
     piece = block if page_table is None else math.gcd(page_size, block)
     slots = cache_slots(key_cache, page_table)
-    splits = Splits.of(query, slots, options, block, split_size, 1 if page_table is None else piece)
+    splits = Splits.of(query, slots, options, block, most, 1 if page_table is None else piece)
+    lengths = splits.with_starts(lengths)
     cache_stream = Stream.of(stages, panels, block, query.dtype, block // piece)
     partial_rows = (batch + splits.count - 1) * queries * heads
 

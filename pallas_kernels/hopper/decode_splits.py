@@ -10,19 +10,18 @@ program for each key/value head, and as they move in step, the memory sees whole
 """
 
 import dataclasses
-from collections.abc import Callable
+import itertools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pallas_kernels.common.contract import Options
 from pallas_kernels.common.masking import Index, decoding_reach, divide
 from pallas_kernels.mosaic.refs import Ref
 
-UNROLL = 16  # lengths in flight
+SEARCHED_ROWS = 64  # up to which each program finds its start itself, and spares a launch
 
 
 class Cursor(NamedTuple):
@@ -44,12 +43,12 @@ class Splits:
 
     @classmethod
     def of(
-        cls, query: jax.Array, slots: int, options: Options, block: int, split_size: int, piece: int
+        cls, query: jax.Array, slots: int, options: Options, block: int, most: int, piece: int
     ) -> "Splits":
+        """`most` is how many splits the card runs at once."""
         batch, queries = query.shape[:2]
         reach = min(decoding_reach(options, queries, slots) + piece - 1, slots)
-        count = min(options.hardware.multiprocessors // split_size, batch * -(-reach // block))
-        return cls(batch, slots, reach, block, max(count, 1), piece)
+        return cls(batch, slots, reach, block, max(min(most, batch * -(-reach // block)), 1), piece)
 
     @property
     def may_split_a_row(self) -> bool:
@@ -62,18 +61,30 @@ class Splits:
     def end(self, length: Index) -> Index:
         return length + (-length & (self.piece - 1))
 
+    def with_starts(self, lengths: jax.Array) -> jax.Array:
+        """What the kernels take as `lengths`. Many rows are searched here, once for all layers."""
+        if self.batch <= SEARCHED_ROWS:
+            return lengths
+        ends = jnp.cumsum(self.blocks(jnp.clip(lengths, 0, self.slots)))
+        passed = ends <= self._share(ends[-1]) * jnp.arange(self.count, dtype=jnp.int32)[:, None]
+        rows, row_starts = passed.sum(1, dtype=jnp.int32), jnp.where(passed, ends, 0).max(1)
+        return jnp.concatenate([lengths, rows, row_starts, ends[-1:]])
+
     def range_of(self, lengths: Ref, split: Index) -> tuple[Cursor, Index, Index]:
         """Where a split starts, its number of blocks (0 or less for none), and that of a full split."""
-        total = self._fold(lengths, lambda total, blocks: total + blocks, np.int32(0))
-        share = divide(total + (self.count - 1), self.count)
-        first = split * share
-
-        def search(state: tuple[Index, ...], blocks: Index) -> tuple[Index, ...]:
-            end, row, row_start = state
-            passed = end + blocks <= first
-            return end + blocks, row + passed.astype(jnp.int32), jnp.where(passed, end + blocks, row_start)
-
-        _, row, row_start = self._fold(lengths, search, (np.int32(0),) * 3)
+        if self.batch > SEARCHED_ROWS:
+            row, row_start = lengths[self.batch + split], lengths[self.batch + self.count + split]
+            first = split * (share := self._share(total := lengths[self.batch + 2 * self.count]))
+        else:
+            counts = (self.blocks(jnp.clip(lengths[row], 0, self.slots)) for row in range(self.batch))
+            ends = list(itertools.accumulate(counts))
+            first = split * (share := self._share(total := ends[-1]))
+            row = row_start = np.int32(0)
+            for end in ends:
+                row, row_start = (
+                    row + (end <= first).astype(jnp.int32),
+                    jnp.where(end <= first, end, row_start),
+                )
         start = self._start(lengths, row)
         place = start._replace(remaining=start.remaining - (first - row_start))
         return place, jnp.minimum(share, total - first), share
@@ -92,17 +103,5 @@ class Splits:
         length = jnp.clip(lengths[jnp.minimum(row, self.batch - 1)], 0, self.slots)
         return Cursor(row, length, self.blocks(length))
 
-    def _fold[T](self, lengths: Ref, step: Callable[[T, Index], T], state: T) -> T:
-        """Runs `step` on each row's number of blocks."""
-
-        def some_rows(first: Index, count: int, state: T) -> T:
-            for offset in range(count):
-                state = step(state, self.blocks(lengths[first + offset]))
-            return state
-
-        rounds = (self.batch - 1) // UNROLL
-        if rounds:
-            state = lax.fori_loop(
-                np.int32(0), np.int32(rounds), lambda i, x: some_rows(i * UNROLL, UNROLL, x), state
-            )
-        return some_rows(rounds * UNROLL, self.batch - rounds * UNROLL, state)
+    def _share(self, total: Index) -> Index:
+        return divide(total + (self.count - 1), self.count)

@@ -54,7 +54,8 @@ def decode(
     tables = {"band": table(*band)[:, None], "visits": table(*visits)[:, None]}
     if page_table is not None:
         caches = {name: x.reshape(1, -1, kv_heads, dim) for name, x in caches.items()}
-        launch, tables["page_table"] = dataclasses.replace(launch, pooled=tuple(caches)), page_table[:, None]
+        launch = dataclasses.replace(launch, pooled=tuple(caches))
+        tables["page_table"] = jnp.clip(page_table, 0, len(key_cache) - 1)[:, None]
     results = launch({"query": query, **caches, **tables, "sinks": None if sinks is None else sinks[None]})
     if splits == 1:
         return results["out"]

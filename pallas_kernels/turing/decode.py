@@ -122,7 +122,8 @@ def decode(
     if sinks is not None:  # a strip for each row
         sinks = jnp.tile(sinks.reshape(kv_heads, group, 1), (1, queries, STRIP))
     run = pipeline.launch(kernel, "decode", results, buffers, math.prod(grid), warpgroups=1)
-    arrays = packed, key_cache, value_cache, lengths, page_table, sinks
+    table = None if page_table is None else jnp.clip(page_table, 0, len(key_cache) - 1)
+    arrays = packed, key_cache, value_cache, lengths, table, sinks
     parts, counts = lax.collapse(run(*arrays), 2, 4), None
     if is_whole:
         out = parts.reshape(batch, kv_heads, queries, group, dim).swapaxes(1, 2).reshape(query.shape)

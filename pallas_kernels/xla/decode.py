@@ -85,7 +85,7 @@ def _read(cache: jax.Array, page_table: jax.Array | None, starts: jax.Array, siz
     """`size` slots of each row, from one start for all or from one for each."""
     if page_table is not None:
         page, offset = divmod(starts[:, None] + jnp.arange(size, dtype=jnp.int32), cache.shape[1])
-        return cache[jnp.take_along_axis(page_table, page, axis=1), offset]
+        return cache.at[jnp.take_along_axis(page_table, page, axis=1), offset].get(mode="clip")
     if len(starts) == 1:
         return lax.dynamic_slice_in_dim(cache, starts[0], size, axis=1)
     return jax.vmap(lambda row, start: lax.dynamic_slice_in_dim(row, start, size))(cache, starts)

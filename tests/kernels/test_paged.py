@@ -48,6 +48,11 @@ def expected(query, key_pages, value_pages, table, lengths, counts, **options):
     return out
 
 
+@pytest.fixture(autouse=True)
+def _small_cases_count_as_many_rows(monkeypatch):
+    monkeypatch.setattr("pallas_kernels.hopper.decode_splits.SEARCHED_ROWS", 16)
+
+
 SINKS = np.array([-1, 3, 0.5, -np.inf], np.float32)
 # Each request's length and new tokens, the shape, the options, and the multiprocessors.
 CASES = {
