@@ -9,7 +9,7 @@ from jaxattn.cli.options import ModelOptions, SamplingOptions, with_texts_attach
 from jaxattn.utils.parsing import parse
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class Arguments(SamplingOptions, ModelOptions):
     """Continue a text, or answer it with --chat. The text goes to stdout as it is made, and the speed to
     stderr. The model's generation_config.json gives the defaults of the lengths and of sampling."""

@@ -8,10 +8,11 @@ import tyro
 FILTERS = ("top_k", "top_p", "min_p")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class ModelOptions:
     source: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="SOURCE")]
     """A training run, a converted model, a Hugging Face hub id, or a PyTorch file or folder."""
+    _: dataclasses.KW_ONLY
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """auto is bfloat16 on GPUs that have it, float16 on older GPUs, and float32 on CPUs."""
     keep_float32: bool = False

@@ -25,7 +25,7 @@ from jaxattn.utils.terminal import quoted
 GRACE_SECONDS = 10.0  # for clients to take what is ready, once the engine has finished
 _BACKLOG = 2048
 # The engine's thread lets go of the GIL several times a step, and by default may wait 5 ms to get it back.
-_SWITCH_SECONDS = 0.0005
+_SWITCH_SECONDS = 0.001
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, or they would send on one that is closing
 
 
@@ -55,6 +55,7 @@ class Server:
         self.engine, self.worker = engine, worker
         config = uvicorn.Config(
             app,
+            loop="asyncio",  # uvloop keeps the GIL while it writes to a socket
             lifespan="off",
             ws="none",
             log_config=None,

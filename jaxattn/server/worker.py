@@ -1,7 +1,8 @@
 """The one thread that drives the engine, and its hand-over to the event loop.
 
-The two share the GIL. So the loop is called at most once a step, and is woken only for so many followed
-requests a second, in turn. Each then reads all that it has missed. A first or last token never waits.
+The two share the GIL. So the loop is called at most once a step, and only for as many followed requests
+as the engine leaves time for. They take turns, and each then reads all that it has missed. A first or last
+token never waits.
 """
 
 import asyncio
@@ -17,7 +18,9 @@ from jaxattn.engine.request import Request
 from jaxattn.server.errors import ApiError, engine_failed, log_fault
 from jaxattn.server.metrics import Metrics
 
-WAKES_A_SECOND = 4000
+_BUSY_SHARE = 0.6  # of a step, for both threads together; beyond it they start to wait for each other
+_LEAST_SHARE = 0.1  # for the loop, however busy the engine
+_MEMORY = 0.95  # of the running sums, from one hand-over to the next
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,6 +33,23 @@ class Job:
     arrived: float = dataclasses.field(default_factory=time.perf_counter)
 
 
+class Pace:
+    """Measures what a wake costs the event loop, which differs severalfold between hosts and requests."""
+
+    def __init__(self) -> None:
+        self._seconds, self._wakes, self._clock = 0.001, 10.0, 0.0
+
+    def count(self, wakes: int) -> None:
+        """On the loop's thread."""
+        before, self._clock = self._clock or time.thread_time(), time.thread_time()
+        self._seconds = _MEMORY * self._seconds + min(self._clock - before, 0.01)
+        self._wakes = _MEMORY * self._wakes + wakes
+
+    def allowance(self, step_seconds: float, engine_seconds: float) -> int:
+        spare = max(_BUSY_SHARE * step_seconds - engine_seconds, _LEAST_SHARE * step_seconds)
+        return 1 + int(spare * self._wakes / max(self._seconds, 1e-4))
+
+
 class Worker:
     """`submit`, `cancel` and `release` belong to the event loop."""
 
@@ -38,6 +58,7 @@ class Worker:
         self.metrics = Metrics(engine)
         self.has_failed = False
         self._engine, self._capacity = engine, capacity
+        self._pace = Pace()
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="jaxattn-engine", daemon=True)
         # The event loop's own.
@@ -96,7 +117,7 @@ class Worker:
             self.has_failed = True
             log_fault("The engine", error)
             if hasattr(self, "_loop"):
-                self._loop.call_soon_threadsafe(_wake, self._open)
+                self._loop.call_soon_threadsafe(self._wake, self._open)
 
     def _add(self, job: Job) -> None:
         for request in job.requests:
@@ -114,6 +135,7 @@ class Worker:
     def _step(self) -> None:
         metrics, due = self.metrics, self._due
         before, preemptions = time.perf_counter(), self._engine.stats.preemptions
+        clock = time.thread_time()
         progressed = self._engine.step()
         now, tokens = time.perf_counter(), len(progressed)
         urgent: set[Job] = set()
@@ -132,16 +154,17 @@ class Worker:
                 urgent.add(job)
             elif job.is_followed:
                 due[job] = None
-        woken = urgent.union(itertools.islice(due, 1 + int((now - before) * WAKES_A_SECOND)))
+        allowance = self._pace.allowance(now - before, time.thread_time() - clock)
+        woken = urgent.union(itertools.islice(due, allowance))
         for job in woken:
             due.pop(job, None)
         metrics.step.observe(now - before)
         metrics.new_tokens.inc(tokens)
         metrics.preemptions.inc(self._engine.stats.preemptions - preemptions)
         if woken:
-            self._loop.call_soon_threadsafe(_wake, woken)
+            self._loop.call_soon_threadsafe(self._wake, woken)
 
-
-def _wake(jobs: Iterable[Job]) -> None:
-    for job in jobs:
-        job.news.set()
+    def _wake(self, jobs: set[Job]) -> None:
+        self._pace.count(len(jobs))
+        for job in jobs:
+            job.news.set()

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import gc
+import itertools
 import json
 import socket
 import sys
@@ -72,18 +73,26 @@ def test_the_metrics_count_tokens_and_responses(server):
 
 
 def test_the_loop_is_woken_only_for_what_it_needs(server, monkeypatch):
-    wakes, wake = [], worker._wake
-    monkeypatch.setattr(worker, "_wake", lambda jobs: (wakes.append(len(jobs)), wake(jobs)))
+    wakes, wake = [], server.worker._wake
+    monkeypatch.setattr(server.worker, "_wake", lambda jobs: (wakes.append(len(jobs)), wake(jobs)))
     fields = {"prompt": "Hi", "max_tokens": 50, "ignore_eos": True}
     call(server.url, body=fields)
     assert wakes == [1]
-    monkeypatch.setattr(worker, "WAKES_A_SECOND", 0)  # which leaves one a step
+    monkeypatch.setattr(worker.Pace, "allowance", lambda *_: 1)
     with held(server) as steps, concurrent.futures.ThreadPoolExecutor(8) as pool:
         streams = [pool.submit(call, server.url, body=fields | {"stream": True}) for _ in range(8)]
         until(lambda: server.engine.stats.waiting == 8)
         steps.release(100)
         assert [events(x.result()[1])[-1]["choices"][0]["finish_reason"] for x in streams] == ["length"] * 8
     assert wakes[1:] == [8, *[1] * 48, 8]
+
+
+def test_streams_get_the_time_that_the_engine_leaves(monkeypatch):
+    pace, clock = worker.Pace(), itertools.count(1, 0.001)
+    monkeypatch.setattr(worker.time, "thread_time", lambda: next(clock))
+    for _ in range(200):
+        pace.count(10)  # 0.1 ms each
+    assert [pace.allowance(0.01, busy) for busy in (0, 0.003, 0.01)] == pytest.approx([60, 30, 10], abs=1)
 
 
 def test_a_reader_that_lags_holds_up_nobody_and_gets_larger_chunks(another):
