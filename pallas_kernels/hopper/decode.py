@@ -34,8 +34,8 @@ from pallas_kernels.mosaic.refs import Ref
 
 # By panels in a head: the keys of a block, the stages of the ring, and the programs on a multiprocessor.
 RING = {1: (128, 3, 1), 2: (128, 2, 1), 3: (64, 3, 1), 4: (64, 2, 1)}
-# Issuing a paged block's many copies takes a while, in which another program can compute.
-PAGED_RING = RING | {1: (128, 2, 2), 2: (64, 2, 2)}
+# At dim 64, one program cannot issue a paged block's many copies and still keep up with the memory.
+PAGED_RING = RING | {1: (128, 2, 2)}
 
 
 def decode(
