@@ -4,12 +4,17 @@ import collections
 import dataclasses
 import json
 import math
+import subprocess
+import sys
+import tempfile
 import time
+from pathlib import Path
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import tokenizers
 import tyro
 
 import jaxattn
@@ -19,6 +24,8 @@ from benchmarks.train.profile import BYTES, OPERATIONS
 from jaxattn.engine.request import Request
 from jaxattn.hardware import current_hardware
 from jaxattn.model.weights import abstract_model, named_weights, with_weights
+from jaxattn.text.model_tokenizer import ModelTokenizer
+from jaxattn.text.tokenizer import TOKENIZER_FILE
 from jaxattn.utils.compilation_cache import keep_compiled_programs
 from jaxattn_train.utilisation import matrix_weights
 
@@ -37,6 +44,8 @@ class Options:
     page_size: int = 16
     half_load: bool = True
     """Also report the latencies at half of the rate that was reached."""
+    http: bool = False
+    """Also send the same requests through the server, for whole answers and for streams."""
     profile: bool = False
     """Also list the kernels of the same requests."""
     shape: str = "{}"
@@ -78,13 +87,43 @@ def latencies(engine: jaxattn.Engine, requests: list[Request], per_second: float
     return ["{:.1f} / {:.1f}".format(*np.percentile(kind, (50, 99))) for kind in kinds]
 
 
+def numbered_words(size: int) -> ModelTokenizer:
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(size)}, "w0"))
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        backend.save(file.name)
+        return ModelTokenizer({TOKENIZER_FILE: Path(file.name)}, None)
+
+
+def through_http(url: str, prompts: list[np.ndarray], answers: np.ndarray, *, stream: bool) -> float:
+    """Seconds."""
+    fields = {"temperature": 0, "ignore_eos": True, "stream": stream}
+    usage = {"stream_options": {"include_usage": True}} if stream else {}
+    bodies = (
+        json.dumps({"prompt": prompt.tolist(), "max_tokens": int(count), **fields, **usage})
+        for prompt, count in zip(prompts, answers, strict=True)
+    )
+    client = [sys.executable, "-m", "benchmarks.serving_client", url]
+    seconds, tokens = subprocess.check_output(client, input="\n".join(bodies), text=True).split()
+    assert int(tokens) == answers.sum()
+    return float(seconds)
+
+
 def main(options: Options) -> None:
     keep_compiled_programs()
     config = jaxattn.GPTConfig(**SHAPES[options.model] | json.loads(options.shape))
     model, started = random_model(config), time.perf_counter()
-    engine = jaxattn.Engine(model, page_size=options.page_size)
-    start = time.perf_counter() - started
+    if not options.http:
+        measure(options, jaxattn.Engine(model, page_size=options.page_size), time.perf_counter() - started)
+        return
+    from jaxattn.server.running import serving  # an extra
 
+    with serving(model, numbered_words(config.vocab_size), page_size=options.page_size) as server:
+        # Between requests, the server leaves its engine alone.
+        measure(options, server.engine, time.perf_counter() - started, server.url)
+
+
+def measure(options: Options, engine: jaxattn.Engine, start: float, url: str | None = None) -> None:
+    config = engine.config
     rng = np.random.default_rng(0)
     lengths, answers = rng.integers(100, 1025, (2, 256))[:, : options.requests]
 
@@ -112,6 +151,9 @@ def main(options: Options) -> None:
     header = ["Shape", "Tokens/s", "Of the floor's rate", "First token, ms", "Between tokens, ms", "Start, s"]
     title = f"{current_hardware().name}; jax {jax.__version__}."
     print(report.table(title, header, [[*cells, *waits, f"{start:.0f}"]]), flush=True)
+    if url is not None:
+        shares = [spent / through_http(url, prompts(), answers, stream=stream) for stream in (False, True)]
+        print("Through HTTP, whole answers reach {:.0%} of that rate, and streams {:.0%}.".format(*shares))
     if options.profile:
         kernels = collections.defaultdict(list)
         for event in timing.jax_trace(seconds):

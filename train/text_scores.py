@@ -21,7 +21,7 @@ from .data.documents import start_ids
 from .data.formats import OnRead
 from .data.kinds import check_field_is_used, hold_chats, hold_tokens
 from .data.passes import reading_progress
-from .data.paths import DataFiles, _find
+from .data.paths import DataFiles, files_named
 from .data.reader import Reader
 from .data.token_files import Ids
 from .data.tokenising import encode_documents
@@ -98,7 +98,7 @@ def windows_of(chunks: Iterable[Ids], size: int, stride: int, place: str) -> Ite
 
 def _text_files(arguments: "Arguments", reader: Reader) -> DataFiles:
     with contextlib.redirect_stdout(sys.stderr):  # the readers' remarks are no part of the result
-        files = _find(arguments.data, reader)
+        files = files_named(arguments.data, reader)
         if (tokens := hold_tokens(files, reader)) or hold_chats(files, reader, arguments.text_field):
             raise InputError(
                 f"{quoted(arguments.data)} holds {'tokens' if tokens else 'chats'}, and this command reads "

@@ -1,8 +1,11 @@
 """`Engine`: many requests at once, each with its own settings."""
 
 import collections
+import contextlib
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+import signal
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -119,7 +122,8 @@ class Engine:
             for request in requests:
                 self.add(request)
             while self.is_busy:
-                self.step()
+                with _uninterrupted():
+                    self.step()
         finally:  # after Ctrl-C, the next call should not wait for these
             for request in requests:
                 self.cancel(request)
@@ -194,7 +198,7 @@ class Engine:
         if sent.choices is None:
             return []
         tokens, bits = np.asarray(sent.choices)
-        progressed = []
+        progressed = []  # the server reads these from another thread, so a token comes after its scores
         for work, token, logprob in zip(
             sent.sampled, tokens.tolist(), bits.view(np.float32).tolist(), strict=False
         ):
@@ -209,6 +213,22 @@ class Engine:
                 self._scheduler.record(request, token)
             progressed.append(request)
         return progressed
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C waits. Inside a step it could leave pages on offer that were never written."""
+    handler, pressed = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *details: pressed.append(details))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    for details in pressed[:1]:
+        handler(*details)
 
 
 def _keep_scores(scored: Scored) -> None:

@@ -2,13 +2,16 @@
 
 import dataclasses
 import random
+import signal
 import warnings
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 import jaxattn
+from jaxattn.engine.runner import Runner
 from tests.inference import tiny
 
 
@@ -106,6 +109,20 @@ def test_penalties_and_biases_are_openais(engine):
         counts = np.bincount(completion.tokens[:index], minlength=tiny.VOCAB)
         assert completion.tokens[index] == (row - 0.3 * counts - 0.7 * (counts > 0)).argmax()
     assert completion.tokens.count(9) > 1
+
+
+def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_sound(engine):
+    (prompt,), send = tiny.prompts(40, seed=77), Runner.send
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        return send(*arguments)
+
+    with mock.patch.object(Runner, "send", interrupted), pytest.raises(KeyboardInterrupt):
+        engine.generate([prompt], max_new_tokens=9)
+    assert engine.stats.free_pages == engine.stats.pages
+    (completion,) = engine.generate([prompt], max_new_tokens=9)
+    assert tiny.shortfall(tiny.model(), prompt, completion.tokens).max() == 0
 
 
 def test_no_new_tokens_still_scores_the_prompt(engine):

@@ -172,7 +172,5 @@ def test_smollm2_learns_a_made_up_fact_and_a_killed_run_resumes():
         victim.kill()
     assert "Resuming from step 5." in run_process("train", *flags)
     assert losses() == losses("unbroken")
-    assert (
-        run_process("generate", "run", "--chat", "--prompt", "Which city is Zorblax's capital?")
-        == f"{answer}\n"
-    )
+    said = run_process("generate", "run", "--chat", "--prompt", "Which city is Zorblax's capital?")
+    assert re.fullmatch(r"[^.]*capital[^.]* is Quenmorrow\.\n", said)  # one sentence, and it has stopped

@@ -71,7 +71,7 @@ class DataFiles:
 def find_files(names: Sequence[str], reader: Reader, *, has_other_data: bool = False) -> list[DataFiles]:
     """A place that is named twice counts once."""
     distinct = {os.path.realpath(os.path.expanduser(name)): name for name in names}
-    found = [_with_held_out(_find(name, reader)) for name in distinct.values()]
+    found = [_with_held_out(files_named(name, reader)) for name in distinct.values()]
     if not has_other_data and all(files.held_out == "all" for files in found):  # nothing else to train on
         found = [_with_held_out(files, whole=False) for files in found]
     for files in found:
@@ -82,7 +82,7 @@ def find_files(names: Sequence[str], reader: Reader, *, has_other_data: bool = F
     return found
 
 
-def _find(data: str, reader: Reader) -> DataFiles:
+def files_named(data: str, reader: Reader) -> DataFiles:
     path = os.path.expanduser(data)
     if os.path.isdir(path):
         return _in_folder(data, path, reader)
