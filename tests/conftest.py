@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import signal
 import sys
 from unittest import mock
 
@@ -35,6 +36,14 @@ def _own_cache_folder(tmp_path_factory):
     models = os.environ.get("HF_HOME", os.path.join(cache, "huggingface"))  # these would move with it
     with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")), HF_HOME=models):
         yield
+
+
+@pytest.fixture
+def ctrl_c():
+    """Presses it, also where the tests run in the background and would ignore it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m

@@ -2,13 +2,13 @@
 
 import contextlib
 import importlib
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from jaxattn.cli.generation import chosen_sampling, generation_config, loaded, open_model, write
 from jaxattn.engine.engine import Engine
+from jaxattn.engine.interrupts import holding_ctrl_c
 from jaxattn.engine.request import Request
 from jaxattn.errors import InputError
 from jaxattn.inference import checks
@@ -86,7 +86,7 @@ def _answer(
     count = min(limit or room, room)
     request = engine.request(ids, max_new_tokens=count, eos_id=tokenizer.eos_ids, **sampling)
     pieces = []
-    with _noting_ctrl_c() as is_pressed:
+    with holding_ctrl_c() as is_pressed:
         for piece in tokenizer.decode_stream(_tokens(engine, request, is_pressed)):
             pieces.append(piece)
             write(piece)
@@ -117,16 +117,3 @@ def _tokens(engine: Engine, request: Request, is_pressed: Callable[[], bool]) ->
         yield from (token for token in request.tokens[done:] if token not in request.settings.eos_ids)
         done = len(request.tokens)
     engine.cancel(request)
-
-
-@contextlib.contextmanager
-def _noting_ctrl_c() -> Iterator[Callable[[], bool]]:
-    """An exception in the middle of a step would lose the cache, which the step has donated."""
-    presses: list[int] = []
-    before = signal.getsignal(signal.SIGINT)
-    if before is not signal.SIG_IGN:  # as in a job in the background
-        signal.signal(signal.SIGINT, lambda number, _: presses.append(number))
-    try:
-        yield lambda: bool(presses)
-    finally:
-        signal.signal(signal.SIGINT, before)

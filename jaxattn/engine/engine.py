@@ -1,16 +1,15 @@
 """`Engine`: many requests at once, each with its own settings."""
 
 import collections
-import contextlib
 import logging
 import signal
-import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxattn.engine.interrupts import holding_ctrl_c
 from jaxattn.engine.pages import PagePool
 from jaxattn.engine.programs import MOST_LIKELIEST
 from jaxattn.engine.request import FinishReason, Request, Settings
@@ -122,8 +121,10 @@ class Engine:
             for request in requests:
                 self.add(request)
             while self.is_busy:
-                with _uninterrupted():
+                with holding_ctrl_c() as is_pressed:
                     self.step()
+                if is_pressed():
+                    signal.raise_signal(signal.SIGINT)
         finally:  # after Ctrl-C, the next call should not wait for these
             for request in requests:
                 self.cancel(request)
@@ -213,22 +214,6 @@ class Engine:
                 self._scheduler.record(request, token)
             progressed.append(request)
         return progressed
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Ctrl-C waits. Inside a step it could leave pages on offer that were never written."""
-    handler, pressed = signal.getsignal(signal.SIGINT), []
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *details: pressed.append(details))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    for details in pressed[:1]:
-        handler(*details)
 
 
 def _keep_scores(scored: Scored) -> None:

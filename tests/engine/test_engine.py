@@ -2,7 +2,6 @@
 
 import dataclasses
 import random
-import signal
 import warnings
 from unittest import mock
 
@@ -111,11 +110,11 @@ def test_penalties_and_biases_are_openais(engine):
     assert completion.tokens.count(9) > 1
 
 
-def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_sound(engine):
+def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_sound(engine, ctrl_c):
     (prompt,), send = tiny.prompts(40, seed=77), Runner.send
 
     def interrupted(*arguments):
-        signal.raise_signal(signal.SIGINT)
+        ctrl_c()
         return send(*arguments)
 
     with mock.patch.object(Runner, "send", interrupted), pytest.raises(KeyboardInterrupt):

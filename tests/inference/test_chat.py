@@ -1,6 +1,5 @@
 import io
 import re
-import signal
 from pathlib import Path
 
 import pytest
@@ -66,21 +65,17 @@ def test_control_characters_of_an_answer_are_spelled_out(chat, monkeypatch):
     assert chat("Hi\n")[:2] == (0, "\\x1b[2J\n")
 
 
-def test_ctrl_c_stops_an_answer_and_the_conversation_goes_on(chat, engine, monkeypatch):
+def test_ctrl_c_stops_an_answer_and_the_conversation_goes_on(chat, engine, monkeypatch, ctrl_c):
     step, steps = engine.step, []
 
     def pressing():
         steps.append(None)
         if len(steps) == 4:
-            signal.raise_signal(signal.SIGINT)
+            ctrl_c()
         return step()
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # the tests may run in the background
     monkeypatch.setattr(engine, "step", pressing)
-    try:
-        code, _, err = chat("Hi\nGo on\n", "--max-new-tokens", 10, typed=True)
-    finally:
-        signal.signal(signal.SIGINT, before)
+    code, _, err = chat("Hi\nGo on\n", "--max-new-tokens", 10, typed=True)
     assert (code, [x[0] for x in reports(err)], err.count("Ctrl-C stopped")) == (0, [3, 10], 1)
     assert engine.stats.free_pages == engine.stats.pages
 
