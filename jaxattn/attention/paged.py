@@ -1,7 +1,8 @@
 """`paged_attention`: a mixed batch of prompts' chunks and single tokens, over a cache in pages.
 
 It runs on the decoding kernels, whose rows each have a few queries. One launch takes the requests with one
-token. Another takes the chunks, cut from their ends into rows of `TILE` tokens.
+token. Another takes the chunks, cut from their ends into rows of `TILE` tokens. Where a family has a
+`prefill`, a third launch takes the long ones.
 """
 
 import dataclasses
@@ -17,10 +18,12 @@ from jaxtyping import Array, Float
 from jaxattn.attention import arguments, decode, dispatch, sharding
 from jaxattn.errors import InputError
 from jaxattn.hardware import current_hardware
+from pallas_kernels.common.chunks import Chunks, owners, take
 from pallas_kernels.common.contract import LEAST_PAGE, Options
 from pallas_kernels.common.varying import vary_together
 
 TILE = decode.MAX_QUERIES
+SHORT = 64  # tokens, up to which splitting the keys gains more than a forward kernel's larger tiles
 
 
 @jax.tree_util.register_dataclass
@@ -135,31 +138,35 @@ def _attend(
 
     lengths = jnp.clip(requests.lengths, 0, table.shape[1] * key_pages.shape[1])
     counts = jnp.clip(requests.query_lengths, 0, tokens)
-    ends, token = jnp.cumsum(counts), jnp.arange(tokens, dtype=jnp.int32)
-    owner = _owners(ends, token)
-    out = run(query.at[ends - 1].get(mode="clip")[:, None], table, jnp.where(counts == 1, lengths, 0))[
-        owner, 0
-    ]
-    tile_ends = jnp.cumsum(jnp.where(counts > 1, -(-counts // TILE), 0))
-    tile = jnp.arange(tokens // TILE + requests.most_chunks, dtype=jnp.int32)
-    request = _owners(tile_ends, tile)
-    later = (tile_ends[request] - 1 - tile) * TILE  # the request's tokens after this tile
-    # A first tile reaches back before its request's tokens. Those rows are never read.
-    own = (ends[request] - later - TILE)[:, None] + jnp.arange(TILE, dtype=jnp.int32)
-    tile_lengths = jnp.where(later >= 0, jnp.maximum(lengths[request] - later, 0), 0)
-    tiles = run(query.at[own].get(mode="clip"), table[request], tile_lengths)
-    place = tile_ends[owner] * TILE - (ends[owner] - token)
-    of_chunks = tiles.reshape(-1, *query.shape[1:]).at[place].get(mode="clip")
-    out = jnp.where((counts[owner] > 1)[:, None, None], of_chunks, out)
-    return jnp.where((token < ends[-1])[:, None, None], out, 0)
+    ends = jnp.cumsum(counts)
+    owner = owners(ends, tokens)
+    count = jnp.where(jnp.arange(tokens, dtype=jnp.int32) < ends[-1], counts[owner], 0)
+    count = jax.lax.optimization_barrier(count)[:, None, None]  # of each token's request; see `take`
+
+    def chunks(shortest: int, longest: int) -> Chunks:
+        own = jnp.where((counts >= shortest) & (counts <= longest), counts, 0)
+        most = max(min(requests.most_chunks, tokens // shortest), 1)
+        return Chunks(table, lengths, ends, own, tokens, most, longest)
+
+    def in_tiles(chunks: Chunks) -> jax.Array:
+        request, later, used = chunks.cut(TILE)
+        # A first tile reaches back before its request's tokens. Those rows are never read.
+        own = (ends[request] - later - TILE)[:, None] + jnp.arange(TILE, dtype=jnp.int32)
+        is_used = jnp.arange(len(request), dtype=jnp.int32) < used
+        tile_lengths = jnp.where(is_used, jnp.maximum(lengths[request] - later, 0), 0)
+        return chunks.gather(run(take(query, own), take(table, request), tile_lengths))
+
+    singles = run(take(query, ends - 1)[:, None], table, jnp.where(counts == 1, lengths, 0))
+    prefill = getattr(decode.decoder(family), "prefill", None)
+    short = tokens if prefill is None else min(SHORT, tokens)
+    out = jnp.where(count > 1, in_tiles(chunks(2, short)), take(singles[:, 0], owner))
+    if prefill is not None and short < tokens:
+        long = prefill(query, key_pages, value_pages, chunks(short + 1, tokens), options, sinks)
+        out = jnp.where(count > short, long, out)
+    return jnp.where(count > 0, out, 0)
 
 
 _attend.defvjp(_refuse := decode.refusing_derivatives("paged_attention"), _refuse)
-
-
-def _owners(ends: jax.Array, items: jax.Array) -> jax.Array:
-    """The request whose range holds each item, or the last one."""
-    return (ends[:-1] <= items[:, None]).sum(1, dtype=jnp.int32)
 
 
 def _checked_requests(

@@ -168,7 +168,10 @@ class Family(Protocol):
 
 
 class Decoder(Protocol):
-    """A family's `decode` module: a few queries a row against a cache, at a cost that follows `lengths`."""
+    """A family's `decode` module: a few queries a row against a cache, at a cost that follows `lengths`.
+
+    It may also have a `prefill` for long chunks over pages, as hopper's does.
+    """
 
     def decode(
         self,

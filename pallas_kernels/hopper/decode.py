@@ -28,6 +28,7 @@ from pallas_kernels.hopper import decode_memory as memory
 from pallas_kernels.hopper.decode_combine import Partials, combine
 from pallas_kernels.hopper.decode_memory import PANEL, Stream
 from pallas_kernels.hopper.decode_splits import Cursor, Splits
+from pallas_kernels.hopper.prefill import prefill as prefill
 from pallas_kernels.mosaic.fragments import LOG2E, NO_LOGIT, ROWS, STRIP, TILE, along_rows, strips, tanh
 from pallas_kernels.mosaic.online_softmax import OnlineSoftmax
 from pallas_kernels.mosaic.refs import Ref

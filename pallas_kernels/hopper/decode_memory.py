@@ -61,7 +61,7 @@ class Stream(NamedTuple):
 
 def for_each_piece(pieces: int, fetch: Callable[[Index], None]) -> None:
     """Each copy of the whole warpgroup waits for all of its warps. With many, the warps share them out."""
-    if pieces < WARPS:
+    if pieces % WARPS:
         for piece in range(pieces):
             fetch(piece)
         return

@@ -27,6 +27,7 @@ from pallas_kernels.common.masking import Index
 from pallas_kernels.common.varying import vary_like
 from pallas_kernels.hopper import memory, pipeline, tile_scheduler, wgmma
 from pallas_kernels.hopper.memory import Matrices, Rows
+from pallas_kernels.hopper.pages import PagedMatrices, Pages, piece_size
 from pallas_kernels.hopper.pipeline import PingPong, Ring
 from pallas_kernels.hopper.scores import StagedMods
 from pallas_kernels.hopper.tile_scheduler import Tile, TileScheduler, Visit
@@ -46,6 +47,7 @@ class Global(NamedTuple):
     value: Ref
     mods: StagedMods
     scheduler: TileScheduler
+    pages: Pages | None
 
 
 class Shared(NamedTuple):
@@ -59,20 +61,30 @@ class Shared(NamedTuple):
 
 
 def forward(
-    inputs: Inputs, masks: Masks, options: Options, out_dtype: DTypeLike, with_remainder: bool
+    inputs: Inputs,
+    masks: Masks,
+    options: Options,
+    out_dtype: DTypeLike,
+    with_remainder: bool,
+    pages: Pages | None = None,
 ) -> Outputs:
+    given, inputs = inputs, inputs if pages is None else pages.shapes(inputs)
     queries, dims, dtype = inputs.query.shape[1], Dims.of(inputs), inputs.query.dtype
 
     def mods(tiles: ForwardTiles) -> StagedMods:
         return StagedMods.of(inputs, masks, options, (tiles.rows, tiles.keys))
+
+    def blocks(tiles: ForwardTiles, dim: int) -> Matrices:
+        x = Matrices.of((tiles.stages, tiles.keys, dim), dtype)
+        return x if pages is None else PagedMatrices(x.buffer, x.shape, piece_size(given.key, tiles.keys))
 
     def shared(tiles: ForwardTiles) -> Shared:
         rows, ring = tiles.rows, functools.partial(Ring.of, readers=tiles.warpgroups)
         of_mods = mods(tiles).buffers(tiles.mod_stages)
         return Shared(
             query=ring(Matrices.of((tiles.query_stages, rows, dims.key), dtype)),
-            key=ring(Matrices.of((tiles.stages, tiles.keys, dims.key), dtype)),
-            value=ring(Matrices.of((tiles.stages, tiles.keys, dims.value), dtype)),
+            key=ring(blocks(tiles, dims.key)),
+            value=ring(blocks(tiles, dims.value)),
             mods=ring(*of_mods) if of_mods else None,
             out=memory.staging(tiles.warpgroups, tiles.slabs, dims.value * (1 + with_remainder), out_dtype),
             tickets=tile_scheduler.tickets(masks, tiles.warpgroups + 1),
@@ -82,20 +94,11 @@ def forward(
     is_plain = StagedMods.of(inputs, masks, options, (ROWS, ROWS)).is_plain
     tiles = memory.first_that_fits(forward_tiles(inputs, options, is_plain=is_plain), shared)
     together = tile_scheduler.heads_in_l2(inputs, tiles.l2_mib, sum(dims))
-    arrays = Global(
-        *inputs[:3],
-        mods(tiles),
-        tile_scheduler.plan(
-            inputs,
-            masks,
-            options,
-            (tiles.rows, tiles.keys),
-            together,
-            operands=(inputs, masks),
-            spare_rows=True,
-        ),
-    )
-
+    tile, read = (tiles.rows, tiles.keys), (given, masks, pages)
+    scheduler = tile_scheduler.plan(inputs, masks, options, tile, together, operands=read, spare_rows=True)
+    if pages is not None:  # a row is one tile for each head, and the queue keeps their order
+        scheduler = dataclasses.replace(scheduler, wanted=pages.used * inputs.query.shape[2])
+    arrays = Global(*given[:3], mods(tiles), scheduler, pages)
     is_lazy = keys_a_query(inputs, options) >= LAZY_KEYS
 
     def attention_forward(refs: Global, *rest: Ref) -> None:
@@ -104,7 +107,7 @@ def forward(
     types, tree = jax.tree.flatten(operands.output_types(inputs, options, ROWS, out_dtype, with_remainder))
     size = arrays.scheduler.programs, tiles.warpgroups + 1
     results = pipeline.launch(attention_forward, tuple(types), shared(tiles), *size)(arrays)
-    return vary_like(operands.cut_to(jax.tree.unflatten(tree, results), queries), (inputs, masks))
+    return vary_like(operands.cut_to(jax.tree.unflatten(tree, results), queries), read)
 
 
 @dataclasses.dataclass
@@ -135,13 +138,17 @@ class _Kernel:
         def block(step: Index) -> Index:
             return tile.block(tile.block_count - 1 - step)
 
+        def rows(array: Ref, step: Index, length: Index = 0) -> Rows:
+            first = block(step) * tile.columns
+            if refs.pages is not None:
+                return refs.pages.block(array, tile, first, kv_head, length)
+            return Rows.of(array, (tile.batch, first, kv_head), tile.columns, length)
+
         def load_key(step: Index) -> None:  # the mask stops a NaN of a query or key past its length
-            at = tile.batch, block(step) * tile.columns, kv_head
-            shared.key.load(done + step, Rows.of(refs.key, at, tile.columns))
+            shared.key.load(done + step, rows(refs.key, step))
 
         def load_value(step: Index) -> None:
-            at = tile.batch, block(step) * tile.columns, kv_head
-            shared.value.load(done + step, Rows.of(refs.value, at, tile.columns, tile.band.columns))
+            shared.value.load(done + step, rows(refs.value, step, tile.band.columns))
 
         def load_mods(step: Index) -> None:
             if shared.mods is not None:
@@ -151,6 +158,8 @@ class _Kernel:
 
         def load_query() -> None:
             at = tile.batch, tile.first_row, tile.head
+            if refs.pages is not None:
+                at = 0, refs.pages.first_tokens[tile.batch], tile.head
             shared.query.load(tile.number, Rows.of(refs.query, at, self.tiles.rows))
 
         # In the order in which the buffers come free.

@@ -78,14 +78,22 @@ class Matrices:
     def slabs(self) -> int:
         return pl.cdiv(self.shape[2], SLAB)
 
+    @property
+    def copies(self) -> int:
+        """That fill a stage."""
+        return self.slabs
+
     def at(self, stage: Index) -> Matrix:
         return Matrix(views(self.buffer)[0].at[stage], self.shape[1], self.shape[1:])
 
     def load(self, stage: Index, block: "Rows", barrier: Ref) -> None:
-        """Starts a copy for each slab."""
-        rows = self.shape[1]
+        self.load_at(stage, 0, block, barrier)
+
+    def load_at(self, stage: Index, first: Index, block: "Rows", barrier: Ref) -> None:
+        """Starts a copy for each slab, into the rows from `first`."""
         for slab in range(self.slabs):
-            target = views(self.buffer)[1].at[stage, pl.ds(slab * rows, rows)]
+            rows = pl.ds(slab * self.shape[1] + first, block.source.shape[0])
+            target = views(self.buffer)[1].at[stage, rows]
             plgpu.copy_gmem_to_smem(
                 block.source.at[:, span(block.first_column + slab * SLAB, SLAB)], target, barrier
             )

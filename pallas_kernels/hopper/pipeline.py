@@ -144,7 +144,7 @@ class Ring(NamedTuple):
 
 
 def _copies(buffers: Sequence[Ref]) -> int:
-    return sum(x.slabs if isinstance(x, Matrices) else 1 for x in buffers)
+    return sum(x.copies if isinstance(x, Matrices) else 1 for x in buffers)
 
 
 class PingPong(NamedTuple):

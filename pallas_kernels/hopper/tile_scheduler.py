@@ -87,6 +87,7 @@ class TileScheduler:
     programs: int = static()
     shape: tuple[int, int] = static()  # heads, and tiles of a head
     tile: tuple[int, int] = static()  # rows of a tile, and columns of a step
+    wanted: Any = None  # int32 [1], if only so many tiles of the queue are
 
     def for_each_tile(
         self, work: Callable[[Tile, Index], Index], tickets: Ring | None, *, draws: bool = False
@@ -117,9 +118,8 @@ class TileScheduler:
         if self.counter is None:
             lax.fori_loop(zero, self.table[program, 0], scheduled, zero)
         else:
-            lax.while_loop(
-                lambda state: state[0] < self.table.shape[0], queued, (ticket(jnp.int32(0)), zero, zero)
-            )
+            count = self.table.shape[0] if self.wanted is None else self.wanted[0]
+            lax.while_loop(lambda state: state[0] < count, queued, (ticket(jnp.int32(0)), zero, zero))
 
     def draw(self, number: Index, slot: Ref) -> None:
         """Puts the place in the queue of this program's `number`th tile into `slot`."""

@@ -56,7 +56,7 @@ def test_the_kernels_stand_alone_and_spill_nothing(on_h100, call, kernels):
 
 
 def paged_report(dim, page, options):
-    query, pages = Shape((64, 8, dim), "bfloat16"), Shape((500, page, 2, dim), "bfloat16")
+    query, pages = Shape((512, 8, dim), "bfloat16"), Shape((500, page, 2, dim), "bfloat16")
     table, rows = Shape((20, 64), jnp.int32), Shape((20,), jnp.int32)
     sinks = Shape((8,), jnp.float32) if options else None
 
@@ -76,7 +76,9 @@ def paged_report(dim, page, options):
 def test_the_paged_kernels_copy_no_page_and_spill_nothing(on_h100, call):
     text, ptxas = on_h100(paged_report, *call)
     assert not re.search(r"\[500,\S* (copy|fusion)\(", text)
-    assert re.findall(r"(\d+) bytes spill stores", ptxas) == ["0"] * 4
+    gathers = re.findall(r"-> bf16\S* \{\n(.*?)\n\}", text.partition("ENTRY")[0], re.DOTALL)
+    assert {" reduce(" in x for x in gathers} == {False}, "each element searches for its request"
+    assert re.findall(r"(\d+) bytes spill stores", ptxas) == ["0"] * 5
     assert "Performance Loss" not in ptxas
 
 

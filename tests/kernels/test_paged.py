@@ -75,13 +75,28 @@ CASES = {
         {"local_window_size": 20},
         4,
     ),
-    "large-pages": ([(520, 2), (255, 1)], {"page": 256, "dim": 128}, {"sinks": SINKS}, 8),
+    "long-chunks": ([(9, 1), (290, 140), (40, 20), (0, 0), (65, 65)], {"heads": 2, "kv_heads": 1}, {}, 3),
+    "long-chunk-options": (
+        [(470, 129), (128, 128)],
+        {"page": 48, "dim": 72, "spare": 0},
+        {"local_window_size": 150, "logits_soft_cap": 2.0, "sinks": SINKS, "scale": 0.2},
+        2,
+    ),
+    "large-pages": ([(520, 2), (255, 1), (330, 70)], {"page": 256, "dim": 128}, {"sinks": SINKS}, 8),
 }
 
 
 @pytest.mark.parametrize(
     ("family", "name"),
-    [on(family, name, quick=name in ("mixed", "all-options")) for family in FAMILIES for name in CASES],
+    [
+        on(
+            family,
+            name,
+            quick=name in ("mixed", "all-options") or (family, name) == ("hopper", "long-chunks"),
+        )
+        for family in FAMILIES
+        for name in CASES
+    ],
     indirect=["family"],
 )
 def test_matches_the_reference(family, name, monkeypatch):
