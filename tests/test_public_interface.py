@@ -27,7 +27,7 @@ SIGNATURES = {
         force_fp32_for_softmax=True, qk_attn_weights_einsum=None, attn_weights_value_einsum=None,
         **options""",
     "decode_attention": """query, key_cache, value_cache, lengths, *, scale=None, local_window_size=None,
-        implementation=None""",
+        logits_soft_cap=None, implementation=None""",
     "context_parallel_attention": 'query, key, value, *, mesh, axis_name, strategy="ring", **options',
     "ring_attention": 'query, key, value, *, axis_name, layout="contiguous", **options',
     "to_zigzag": "x, shards, *, axis=1",

@@ -170,6 +170,7 @@ class TrainConfig:
 CONTEXT_KEYS = (
     *("context_length", "rope_theta", "rope_scaling", "rope_factor"),
     *("rope_low_freq_factor", "rope_high_freq_factor", "rope_original_context"),
+    *("rope_beta_fast", "rope_beta_slow", "rope_truncate", "rope_attention_factor"),
 )
 """The keys of `model` with which fine-tuning extends the context."""
 

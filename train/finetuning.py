@@ -65,7 +65,7 @@ def _with_longer_context(name: str, own: GPTConfig, asked: dict[str, Any]) -> GP
             f"{name} was trained with rope_scaling {own.rope_scaling!r}, which {scaling!r} would undo. "
             "Leave that out, and raise --model.context-length or --model.rope-factor."
         )
-    if own.rope_scaling == "none" and scaling == "llama3":
+    if own.rope_scaling == "none" and scaling in ("llama3", "yarn"):
         asked.setdefault("rope_original_context", own.context_length)
     shape = dataclasses.replace(own, **asked)
     if scaling != "none" and "rope_factor" not in asked:

@@ -35,6 +35,8 @@ class FrozenBase:
         asked, name, earlier = config.lora, base_name(str(config.init_from)), None
         assert asked.rank is not None
         targets = () if asked.targets in (("all",), ("all-linear",)) else asked.targets
+        if not targets and source.layout in adapters.layouts_of(source.config):  # Phi-3's are packed
+            targets = adapters.short_names(list(adapters.all_targets(source.config, source.layout)))
         lora = LoRA(asked.rank, 2.0 * asked.rank if asked.alpha is None else asked.alpha, targets)
         if isinstance(source, Adapted):
             earlier = source.adapter

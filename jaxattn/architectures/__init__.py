@@ -1,6 +1,6 @@
 """The model families, a file each, and the translation between their configs and `GPTConfig`."""
 
-from jaxattn.architectures import gpt2, llama, mistral, qwen, torchtitan
+from jaxattn.architectures import gemma, gpt2, llama, mistral, olmo2, phi3, qwen, rope, smollm3, torchtitan
 from jaxattn.architectures.family import Family, Values
 from jaxattn.architectures.layout import Layout, slots
 from jaxattn.errors import CheckpointError, InputError
@@ -9,7 +9,11 @@ from jaxattn.utils.settings import Settings
 from jaxattn.utils.terminal import quoted
 
 # Where several fit a model equally well, export takes the first.
-FAMILIES = (gpt2.FAMILY, llama.FAMILY, mistral.FAMILY, qwen.QWEN2, qwen.QWEN3)
+FAMILIES = (
+    *(gpt2.FAMILY, llama.FAMILY, mistral.FAMILY, mistral.MINISTRAL, qwen.QWEN2, qwen.QWEN3),
+    *(gemma.GEMMA, gemma.GEMMA2, gemma.GEMMA3, gemma.GEMMA3_MULTIMODAL),
+    *(phi3.FAMILY, olmo2.FAMILY, smollm3.FAMILY),
+)
 LAYOUTS = (*(family.layout for family in FAMILIES), torchtitan.LAYOUT)
 MODEL_TYPES = ", ".join(family.model_type for family in FAMILIES)
 
@@ -20,13 +24,13 @@ _HARMLESS = frozenset(
     output_hidden_states output_past pad_token_id pretraining_tp reorder_and_upcast_attn return_dict
     summary_activation summary_first_dropout summary_proj_to_labels summary_type summary_use_proj
     task_specific_params tie_encoder_decoder torch_dtype transformers.js_config transformers_version
-    use_cache max_window_layers tokenizer_class""".split()  # noqa: SIM905
+    use_cache max_window_layers tokenizer_class auto_map""".split()  # noqa: SIM905
 )
 # Export compares all other fields, so an option that is added to GPTConfig is never dropped silently.
 # Biases are compared by the weights' names, and the rest of these is compared with its default filled in.
 _NOT_COMPARED = frozenset(
     """bias qkv_bias mlp_bias dropout attention_dropout embedding_dropout bos_id eos_ids mlp_width
-    num_kv_heads head_dim attention_scale sliding_window window_layers""".split()  # noqa: SIM905
+    num_kv_heads head_dim attention_scale sliding_window window_layers rope_dim""".split()  # noqa: SIM905
 )
 
 
@@ -68,7 +72,6 @@ def _read_transformers(settings: Settings, family: Family) -> Values:
     fields["eos_ids"] = [token for token in eos if token < fields["vocab_size"]]
     settings.require("is_causal", True)
     settings.require("is_encoder_decoder", False)
-    settings.require("auto_map", {})  # the model comes with code of its own
     settings.finish(_HARMLESS, rope=fields.get("position_encoding") == "rope")
     return fields
 
@@ -78,11 +81,8 @@ def to_transformers(config: GPTConfig, tokenizer: Values | None = None) -> tuple
 
     With it come the model that it describes, which is ours with any zero biases that it needs, and its names.
     """
-    # Fields of RoPE that have no effect on this model need not survive.
-    idle: tuple[str, ...] = () if config.position_encoding == "rope" else ("rope_",)
-    if config.rope_scaling in ("none", "linear"):
-        idle += ("rope_low_freq", "rope_high_freq", "rope_original_context")
-    wanted = {key: value for key, value in _arithmetic(config).items() if not key.startswith(idle)}
+    idle = rope.idle_fields(config)
+    wanted = {key: value for key, value in _arithmetic(config).items() if key not in idle}
     ours = {slot.name for slot in slots(config)}
     fitting, conflicts, misfits = [], [], []
     for family in FAMILIES:
@@ -134,6 +134,8 @@ def _arithmetic(config: GPTConfig) -> Values:
         "attention_scale": config.attention_scale_of(0),
         "sliding_window": max(windows.values(), default=None),
         "window_layers": list(windows),
+        "no_rope_layers": sorted(set(config.no_rope_layers)),
+        "rope_dim": config.rope_size,
     }
 
 

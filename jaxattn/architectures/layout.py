@@ -34,7 +34,9 @@ def slots(config: GPTConfig, stored: Iterable[str] | None = None) -> tuple[Slot,
     if stored is not None:
         numbers = {part for name in stored for part in name.split(".") if part.isdecimal()}
         if config.num_layers > len(numbers) + 1:
-            config = dataclasses.replace(config, num_layers=len(numbers) + 1, window_layers=None)
+            config = dataclasses.replace(
+                config, num_layers=len(numbers) + 1, window_layers=None, no_rope_layers=()
+            )
     return _traced_slots(config)
 
 
@@ -69,6 +71,10 @@ class Layout:
     transposed: bool = False
     """transformers stores the blocks' matrices as [in, out]."""
     interleaved_rope: bool = False
+
+    def renamed(self, title: str, **modules: str) -> "Layout":
+        """The layout of a related family."""
+        return dataclasses.replace(self, title=title, modules={**self.modules, **modules})
 
     def root_of(self, name: str) -> str | None:
         """Return what precedes this layout's part of `name`, if it names a weight of a block."""

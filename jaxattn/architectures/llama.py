@@ -1,10 +1,11 @@
 """Llama 2 and 3, and the keys that its descendants share with it."""
 
+from collections.abc import Callable, Collection
 from typing import Any
 
+from jaxattn.architectures import rope
 from jaxattn.architectures.family import Family, Key, Values, read_keys, write_keys
 from jaxattn.architectures.layout import Layout
-from jaxattn.errors import CheckpointError
 from jaxattn.model.config import MAX_LAYERS, GPTConfig
 from jaxattn.utils.settings import Settings
 
@@ -42,66 +43,40 @@ _KEYS = (
     Key("rms_norm_eps", "norm_eps", float, 1e-6, assumed=True),
     Key("attention_dropout", "attention_dropout", float, None, resolved="attention_dropout_rate"),
 )
-_FACTOR = Key("factor", "rope_factor", float)
-_ROPE_KEYS = {
-    "linear": (_FACTOR,),
-    "llama3": (
-        _FACTOR,
-        Key("low_freq_factor", "rope_low_freq_factor", float),
-        Key("high_freq_factor", "rope_high_freq_factor", float),
-        Key("original_max_position_embeddings", "rope_original_context", int),
-    ),
-}
 
 
-def read_shared(settings: Settings, **defaults: Any) -> Values:
+def read_shared(
+    settings: Settings,
+    *,
+    scalings: Collection[str] = rope.SCALINGS,
+    partial_rope: bool = False,
+    **defaults: Any,
+) -> Values:
     """`defaults` gives, by key, those of a family that differ from Llama's."""
     if (older := settings.take("max_sequence_length", int, None)) is not None:
         defaults["max_position_embeddings"] = older
     fields = BLOCK | read_keys(settings, _KEYS, **defaults)
     fields["attention_dropout"] = fields["attention_dropout"] or None
-    return fields | _read_rope(settings, fields["context_length"])
+    return fields | rope.read(settings, fields, defaults.get("rope_theta", 1e4), scalings, partial_rope)
 
 
 def write_shared(config: GPTConfig) -> Values:
-    """RoPE gets the keys of transformers 4, which version 5 and the inference servers read too."""
-    kind = config.rope_scaling
-    scaling = None if kind == "none" else {"rope_type": kind} | write_keys(config, _ROPE_KEYS[kind])
-    return write_keys(config, _KEYS) | {"rope_theta": config.rope_theta, "rope_scaling": scaling}
+    return write_keys(config, _KEYS) | rope.write(config)
 
 
-def _read_rope(settings: Settings, context: int) -> Values:
-    """Version 4 has rope_theta and rope_scaling; version 5 has both in rope_parameters."""
-    old, new = settings.take("rope_scaling", dict, {}), settings.take("rope_parameters", dict, {})
-    rope = Settings(old or new, f"{'rope_scaling' if old else 'rope_parameters'} of {settings.origin}")
-    theta = rope.take("rope_theta", float, settings.take("rope_theta", float, None))
-    if theta is None and new.get("rope_theta", 10000) != 10000:
-        raise CheckpointError(f"{settings.origin} has both rope_scaling and rope_parameters. Keep one.")
-    fields = {"rope_theta": settings.take("rope_theta", float, 1e4, assumed=True) if theta is None else theta}
-    for holder in (settings, rope):
-        holder.require("partial_rotary_factor", 1)
-    kind = rope.take("rope_type", str, rope.take("type", str, "default"))
-    key = "original_max_position_embeddings"
-    original = settings.take(key, int, rope.take(key, int, context))
-    if kind == "default":
-        rope.require("factor", 1)
-    elif kind in _ROPE_KEYS:
-        fields |= {"rope_scaling": kind} | read_keys(rope, _ROPE_KEYS[kind], **{key: original})
-    else:
-        raise rope.unsupported("rope_type", kind, ("default", *_ROPE_KEYS))
-    rope.finish(strict=True)
-    return fields
-
-
-def read_window(settings: Settings, layers: int, window: int | None, first: int | None = None) -> Values:
-    """The window applies from layer `first` on, or as layer_types says. Without `first`, layers are alike."""
+def read_window(
+    settings: Settings, layers: int, window: int | None, applies: Callable[[int], bool] | None = None
+) -> Values:
+    """The window is where layer_types says, or else where it `applies`. Without that, layers are alike."""
     implied = [
-        "sliding_attention" if window is not None and layer >= (first or 0) else "full_attention"
+        "sliding_attention"
+        if window is not None and (applies is None or applies(layer))
+        else "full_attention"
         for layer in range(min(layers, MAX_LAYERS))
     ]
     kinds = settings.take("layer_types", list, implied)
     possible = ("full_attention",) if window is None else ("full_attention", "sliding_attention")
-    honoured = first is not None and len(kinds) == layers and all(kind in possible for kind in kinds)
+    honoured = applies is not None and len(kinds) == layers and all(kind in possible for kind in kinds)
     if kinds != implied and not honoured:
         raise settings.unsupported("layer_types", kinds)
     if not (windowed := [layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"]):
@@ -109,18 +84,41 @@ def read_window(settings: Settings, layers: int, window: int | None, first: int 
     return {"sliding_window": window, "window_layers": None if len(windowed) == layers else windowed}
 
 
-def _read(settings: Settings) -> Values:
-    fields = read_shared(settings)
+def write_window(config: GPTConfig) -> Values:
+    kinds = [
+        "sliding_attention" if config.window_of(i) else "full_attention" for i in range(config.num_layers)
+    ]
+    return {"sliding_window": config.sliding_window, "layer_types": kinds}
+
+
+def read_biases(settings: Settings) -> Values:
     attention, mlp = settings.take("attention_bias", bool, False), settings.take("mlp_bias", bool, False)
-    biases = {"bias": attention, "mlp_bias": None if mlp == attention else mlp}
-    return fields | biases | read_window(settings, fields["num_layers"], None)
+    return {"bias": attention, "mlp_bias": None if mlp == attention else mlp}
+
+
+def write_biases(config: GPTConfig) -> Values:
+    return write_attention_bias(config) | {"mlp_bias": config.has_mlp_bias}
+
+
+def read_attention_bias(settings: Settings) -> Values:
+    """For a family whose MLP never has one."""
+    bias = settings.take("attention_bias", bool, False)
+    return {"bias": bias, "mlp_bias": False if bias else None}
+
+
+def write_attention_bias(config: GPTConfig) -> Values:
+    return {"attention_bias": config.bias or config.has_qkv_bias}
+
+
+def _read(settings: Settings) -> Values:
+    fields = read_shared(settings) | read_biases(settings)
+    return fields | read_window(settings, fields["num_layers"], None)
 
 
 def _write(config: GPTConfig) -> Values | None:
     if config.width % config.num_heads:  # transformers refuses that for Llama, even with a head_dim
         return None
-    biases = {"attention_bias": config.bias or config.has_qkv_bias, "mlp_bias": config.has_mlp_bias}
-    return write_shared(config) | biases
+    return write_shared(config) | write_biases(config)
 
 
 FAMILY = Family("llama", "LlamaForCausalLM", LAYOUT, _read, _write, bos_id=1, eos_id=2)

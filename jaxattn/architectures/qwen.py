@@ -5,7 +5,7 @@ from jaxattn.architectures.family import Family, Values
 from jaxattn.model.config import GPTConfig
 from jaxattn.utils.settings import Settings
 
-_DEFAULTS = {
+_DEFAULTS: Values = {
     "vocab_size": 151936,
     "intermediate_size": 22016,
     "num_key_value_heads": 32,
@@ -22,7 +22,7 @@ def _read(settings: Settings, head_dim: int | None) -> Values:
     window = settings.take("sliding_window", int, 4096, nullable=True)
     window = window if settings.take("use_sliding_window", bool, False) else None
     first = settings.take("max_window_layers", int, 28)
-    return fields | llama.read_window(settings, fields["num_layers"], window, first)
+    return fields | llama.read_window(settings, fields["num_layers"], window, lambda layer: layer >= first)
 
 
 def _read_qwen2(settings: Settings) -> Values:
@@ -31,26 +31,22 @@ def _read_qwen2(settings: Settings) -> Values:
 
 
 def _read_qwen3(settings: Settings) -> Values:
-    bias = settings.take("attention_bias", bool, False)
-    return _read(settings, 128) | {"qk_norm": True, "bias": bias, "mlp_bias": False if bias else None}
+    return _read(settings, 128) | llama.read_attention_bias(settings) | {"qk_norm": True}
 
 
 def _write_qwen2(config: GPTConfig) -> Values:
     windowed = [config.window_of(layer) is not None for layer in range(config.num_layers)]
-    return llama.write_shared(config) | {
-        "sliding_window": config.sliding_window,
-        "use_sliding_window": any(windowed),
-        "max_window_layers": [*windowed, True].index(True),
-        "layer_types": ["sliding_attention" if w else "full_attention" for w in windowed],
-    }
+    own = {"use_sliding_window": any(windowed), "max_window_layers": [*windowed, True].index(True)}
+    return llama.write_shared(config) | llama.write_window(config) | own
 
 
 def _write_qwen3(config: GPTConfig) -> Values:
-    return _write_qwen2(config) | {"attention_bias": config.bias or config.has_qkv_bias}
+    return _write_qwen2(config) | llama.write_attention_bias(config)
 
 
 def _tokenizer_class(config: GPTConfig) -> str | None:
-    return "Qwen2Tokenizer" if config.qk_norm or (config.qkv_bias and not config.bias) else None
+    is_marked = config.qk_norm or (config.qkv_bias and not config.bias)
+    return "Qwen2Tokenizer" if is_marked and config.norm_placement == "pre" else None
 
 
 def _tokenizer_conflict(tokenizer: Values) -> str | None:

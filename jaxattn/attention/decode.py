@@ -29,6 +29,7 @@ def decode_attention(
     *,
     scale: float | jax.Array | None = None,
     local_window_size: int | tuple[int, int] | None = None,
+    logits_soft_cap: float | None = None,
     implementation: str | None = None,
 ) -> Float[Array, "*batch queries heads dim"]:
     """Causal attention of each row's newest tokens, at a cost that follows `lengths`, not the cache's size.
@@ -43,6 +44,7 @@ def decode_attention(
         lengths: [batch], the slots in use, with the new tokens. May be traced.
         scale: 1 / sqrt(dim) by default.
         local_window_size: how many keys a query sees to the left of its own position, or (left, right).
+        logits_soft_cap: the logits become `cap * tanh(logits / cap)`.
         implementation: "hopper", "triton", "turing", "xla" or "auto". None takes JAXATTN_IMPLEMENTATION,
             else "auto".
 
@@ -58,6 +60,7 @@ def decode_attention(
         scale=scale,
         is_causal=True,
         local_window_size=local_window_size,
+        logits_soft_cap=logits_soft_cap,
     )
     inputs, options = call.inputs, call.options
     batch, queries = inputs.query.shape[:2]

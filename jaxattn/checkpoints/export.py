@@ -11,7 +11,7 @@ import numpy as np
 from jaxattn.architectures import changed_arithmetic, to_transformers
 from jaxattn.architectures.layout import Layout, slots
 from jaxattn.checkpoints import peft
-from jaxattn.checkpoints.adapters import Adapted
+from jaxattn.checkpoints.adapters import Adapted, all_targets, layouts_of
 from jaxattn.checkpoints.conversion import Conversion
 from jaxattn.checkpoints.formats.safetensors_file import write_safetensors
 from jaxattn.checkpoints.fp16.report import FP16_MAX, NEAR_LIMIT, Fp16Report, check_fp16
@@ -106,6 +106,13 @@ def export_adapter(
         raise CheckpointError(
             f"The run changed its base's {changed[0]}, which a PEFT folder cannot say. Leave --adapter out."
         )
+    if (layout := source.base.layout) in layouts_of(config):
+        names = {target.name for target in all_targets(config, layout)}
+        for target in (x for x in source.adapter.record.lora.resolve(config)[1] if x.name not in names):
+            raise CheckpointError(
+                f"In transformers the base has no module {quoted(target.name)}, so peft would leave its "
+                "adapter out. Leave --adapter out, to export the merged model."
+            )
     with whole_folder(destination, _ADAPTER_OUTPUT, force=force) as folder:
         _write_tokenizer(folder, source, tokenizer, config)
         peft.write_adapter(

@@ -28,6 +28,7 @@ _TRAINING_STATE = re.compile(
     r"(optimizers?|optim|train_state|lr_schedulers?|scheduler|dataloader)\."
     r"|(step|epoch|iter_num|global_step|loss|val_loss|best_val_loss|(\w+_)?rng(_state)?)$"
 )
+_OTHER_MODALITIES = frozenset(("vision_tower", "multi_modal_projector"))
 _ROWS_A_COMPARISON = 4096
 
 
@@ -37,7 +38,10 @@ class StateDict:
     def __init__(self, tensors: Mapping[str, StoredTensor], origin: str) -> None:
         self.origin = origin
         self._left: dict[str, tuple[str, StoredTensor]] = {}
+        self._no_text = [name for name in tensors if _OTHER_MODALITIES.intersection(name.split("."))]
         for name, tensor in tensors.items():
+            if _OTHER_MODALITIES.intersection(name.split(".")):
+                continue
             plain = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
             if plain in self._left:
                 raise CheckpointError(
@@ -84,7 +88,12 @@ class StateDict:
                 "must be merged first, and other heads removed."
             )
         notes = (f"Skipped what are no weights: {listed(buffers)}.",) if buffers else ()
-        return Source(config, weights, notes=notes, warnings=warnings)
+        if self._no_text:
+            warnings += (
+                f"{self.origin} is multimodal. This is its text model, without {len(self._no_text)} tensors "
+                "for images.",
+            )
+        return Source(config, weights, notes=notes, warnings=warnings, layout=self.layout)
 
     def _recognise(self, layouts: Iterable[Layout]) -> tuple[Layout, str]:
         names = [name for name in self._left if not _TRAINING_STATE.match(name)]

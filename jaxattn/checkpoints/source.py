@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxattn.architectures.layout import Layout
 from jaxattn.checkpoints.formats.tensor import Shape, StoredTensor
 from jaxattn.checkpoints.low_rank import LowRank
 from jaxattn.model.config import GPTConfig
@@ -103,6 +104,8 @@ class Source:
     float32_parts: tuple[str, ...] = ()
     fits_fp16: bool = False
     """It was converted to fp16 with `float32_parts`, and checked then."""
+    layout: Layout | None = None
+    """Of another library's checkpoint."""
 
     @property
     def num_values(self) -> int:

@@ -27,7 +27,7 @@ from pallas_kernels.matmul.matvec.product import Rows, Weights
 
 _FUSABLE_MODULES = (Block, Attention, MLP, Norm)  # and no subclass; a Linear answers for itself
 
-type Reader = tuple[Norm, Linear]  # what reads the stream next
+type Reader = tuple[Norm | None, Linear]  # what reads the stream next
 
 
 def decode_token(
@@ -150,5 +150,6 @@ def _padded(x: Array) -> Array:
     return jnp.pad(x, ((0, tiles.padded(len(x)) - len(x)), (0, 0)))
 
 
-def _normed(x: KernelResidual, norm: Norm, dtype: jnp.dtype) -> Rows:
+def _normed(x: KernelResidual, norm: Norm | None, dtype: jnp.dtype) -> Rows:
+    assert norm is not None, "norm_placement is not fusable"
     return Rows(norm(x.stream).astype(dtype)) if x.normed is None else x.normed

@@ -9,7 +9,7 @@ from jaxattn.attention.packed import split_heads
 from jaxattn.model.backends import Context, Heads, LayerCache, WholeSequence
 from jaxattn.model.config import FUSABLE_FIELDS, GPTConfig
 from jaxattn.model.layers import DeferredBias, Linear, Norm, Precision, Stream, project, residual_std, subkey
-from jaxattn.model.rope import Rotation, rotate
+from jaxattn.model.rope import Rotation, rotate, rotate_leading
 
 
 class Attention(nnx.Module):
@@ -23,12 +23,17 @@ class Attention(nnx.Module):
         # Not the layer's index: blocks whose static fields are equal share one trace.
         self.window = config.window_of(layer)
         self.scale = config.attention_scale_of(layer)
+        self.has_rope = layer not in config.no_rope_layers
 
         width, size, std = config.width, config.head_size, residual_std(config)
         inner, packed = config.num_heads * size, (config.num_heads + 2 * config.kv_heads) * size
         self.qkv = Linear(width, packed, bias=config.has_qkv_bias, dtype=stored, key=rngs.params())
-        self.query_norm = Norm(config, size, dtype=stored) if config.qk_norm else None
-        self.key_norm = Norm(config, size, dtype=stored) if config.qk_norm else None
+        self.query_norm, self.key_norm = (
+            Norm(config, size * (heads if config.qk_norm_across_heads else 1), dtype=stored)
+            if config.qk_norm
+            else None
+            for heads in (config.num_heads, config.kv_heads)
+        )
         self.output = Linear(inner, width, bias=config.bias, dtype=stored, key=rngs.params(), std=std)
 
     @property
@@ -37,6 +42,7 @@ class Attention(nnx.Module):
         return {
             "scale": self.scale,
             "local_window_size": None if self.window is None else (self.window - 1, 0),
+            "logits_soft_cap": self.config.attention_soft_cap,
             "implementation": self.implementation,
         }
 
@@ -55,9 +61,13 @@ class Attention(nnx.Module):
         qkv = project(self.qkv, x, self.implementation).added(self.implementation)
         query, key, value, _ = split_heads(qkv, self.config.num_heads, self.config.kv_heads)
         if self.query_norm is not None and self.key_norm is not None:
-            query, key = self.query_norm(query), self.key_norm(key)
-        if context.rotation is not None:
-            query, key = rotate(query, context.rotation), rotate(key, context.rotation)
+            query, key = (
+                norm(x.reshape(*x.shape[:2], -1, len(norm.gain))).reshape(x.shape)
+                for norm, x in ((self.query_norm, query), (self.key_norm, key))
+            )
+        rotation = (context.window_rotation if self.window else None) or context.rotation
+        if rotation is not None and self.has_rope:
+            query, key = rotate_leading(query, rotation), rotate_leading(key, rotation)
         query, key = query.astype(self.dtype), key.astype(self.dtype)
         with jax.named_scope("attention"):
             return context.backend.attend(query, key, value, context.cache, **options)

@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, Int
 from jaxattn.attention.dot_product import dot_product_attention
 from jaxattn.attention.packed import packed_attention
 from jaxattn.context_parallel import attend_shards
-from jaxattn.model.rope import Rotation
+from jaxattn.model.config import GPTConfig
+from jaxattn.model.rope import Rotation, rotation_at, window_rotation_at
 
 type Heads = Float[Array, "batch length heads dim"]
 type LayerCache = Any  # whatever a backend keeps for one layer, such as its keys and values; else None
@@ -42,6 +43,12 @@ class Context(NamedTuple):
     rotation: Rotation | None = None
     cache: LayerCache = None
     dropout_rng: Array | None = None
+    window_rotation: Rotation | None = None
+
+    @classmethod
+    def at(cls, config: GPTConfig, positions: Array, backend: AttentionBackend, **rest: Any) -> "Context":
+        windowed = window_rotation_at(config, positions)
+        return cls(backend, rotation_at(config, positions), window_rotation=windowed, **rest)
 
 
 @jax.tree_util.register_dataclass

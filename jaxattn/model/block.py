@@ -44,14 +44,17 @@ class MLP(nnx.Module):
 
 
 class Block(nnx.Module):
-    """Two pre-norm sublayers. The names of a sublayer's weights, norms included, start with its own."""
+    """Two sublayers. The names of a sublayer's weights, norms included, start with its own."""
 
     def __init__(self, config: GPTConfig, attention: Attention, mlp: MLP, param_dtype: jnp.dtype) -> None:
         self.dropout, self.implementation = config.dropout, attention.implementation
-        self.attention_norm = Norm(config, config.width, dtype=param_dtype)
-        self.attention = attention
-        self.mlp_norm = Norm(config, config.width, dtype=param_dtype)
-        self.mlp = mlp
+
+        def norm(place: str) -> Norm | None:
+            is_there = config.norm_placement in (place, "both")
+            return Norm(config, config.width, dtype=param_dtype) if is_there else None
+
+        self.attention_norm, self.attention, self.attention_post_norm = norm("pre"), attention, norm("post")
+        self.mlp_norm, self.mlp, self.mlp_post_norm = norm("pre"), mlp, norm("post")
 
     def input_norm(self, x: Residual, backend: AttentionBackend) -> Normed:
         """Apart from the call, so that the first block, with no update to add, shares the others' trace."""
@@ -64,16 +67,22 @@ class Block(nnx.Module):
     def attention_sublayer(self, x: Normed, context: Context) -> tuple[Residual, LayerCache]:
         stream, normed = x
         update, cache = self.attention(normed, context)
-        return self._residual(stream, update, context, key_index=1), cache
+        return self._residual(stream, update, self.attention_post_norm, context, key_index=1), cache
 
     def mlp_sublayer(self, x: Residual, context: Context) -> Residual:
         stream, normed = self._norm(self.mlp_norm, x, self.mlp.dtype, context.backend)
-        return self._residual(stream, self.mlp(normed), context, key_index=2)
+        return self._residual(stream, self.mlp(normed), self.mlp_post_norm, context, key_index=2)
 
-    def _norm(self, norm: Norm, x: Residual, dtype: jnp.dtype, backend: AttentionBackend) -> Normed:
+    def _norm(self, norm: Norm | None, x: Residual, dtype: jnp.dtype, backend: AttentionBackend) -> Normed:
+        if norm is None:
+            return (stream := x.added()), stream.astype(dtype)
         return norm.add_and_norm(x, dtype, self.implementation if backend.fuses_norms else "xla")
 
-    def _residual(self, stream: Array, update: DeferredBias, context: Context, key_index: int) -> Residual:
+    def _residual(
+        self, stream: Array, update: DeferredBias, norm: Norm | None, context: Context, key_index: int
+    ) -> Residual:
+        if norm is not None:
+            update = DeferredBias(norm(update.added(self.implementation)).astype(stream.dtype), None)
         drops = context.dropout_rng is not None and self.dropout > 0
         if context.backend.fuses_norms and not drops:
             return Residual(stream, *update)

@@ -19,11 +19,12 @@ MAX_SIZE = 2**31 - 1
 
 _SIZES = (
     *("vocab_size", "context_length", "num_layers", "num_heads", "width"),
-    *("num_kv_heads", "head_dim", "mlp_width", "sliding_window", "rope_original_context"),
+    *("num_kv_heads", "head_dim", "mlp_width", "sliding_window", "rope_original_context", "rope_dim"),
 )
 _POSITIVE = (
-    *("norm_eps", "attention_scale"),
+    *("norm_eps", "attention_scale", "attention_soft_cap", "logit_soft_cap", "embedding_scale"),
     *("rope_theta", "rope_factor", "rope_low_freq_factor", "rope_high_freq_factor"),
+    *("rope_beta_fast", "rope_beta_slow", "rope_attention_factor", "window_rope_theta"),
 )
 _RATES = ("dropout", "attention_dropout", "embedding_dropout")
 
@@ -35,7 +36,14 @@ FUSABLE_FIELDS = (
     *("mlp_width", "gated_mlp", "activation", "norm", "norm_eps", "bias", "qkv_bias", "mlp_bias"),
     *("tie_embeddings", "position_encoding", "rope_theta", "rope_scaling", "rope_factor"),
     *("rope_low_freq_factor", "rope_high_freq_factor", "rope_original_context"),
+    *("rope_beta_fast", "rope_beta_slow", "rope_truncate", "rope_attention_factor", "embedding_scale"),
     *("dropout", "attention_dropout", "embedding_dropout", "bos_id", "eos_ids"),
+)
+# Those with which the logits are just the head's product.
+PLAIN_HEAD_FIELDS = (
+    *FUSABLE_FIELDS,
+    *("qk_norm", "qk_norm_across_heads", "attention_soft_cap", "norm_placement", "norm_unit_offset"),
+    *("rope_dim", "no_rope_layers", "window_rope_theta"),
 )
 
 
@@ -58,6 +66,8 @@ class GPTConfig:
     """By default width / num_heads."""
     qk_norm: bool = False
     """Normalise each query and key head, as Qwen3 does."""
+    qk_norm_across_heads: bool = False
+    """That norm takes all of a token's heads as one vector, as OLMo 2's does."""
     sliding_window: int | None = None
     """How many tokens a query sees, itself included; by default all before it."""
     window_layers: tuple[int, ...] | None = None
@@ -66,6 +76,8 @@ class GPTConfig:
     """The factor on q.k; by default 1 / sqrt(head_dim)."""
     scale_attention_by_layer: bool = False
     """Also divide the scores of layer i by i + 1."""
+    attention_soft_cap: float | None = None
+    """The scores become cap * tanh(scores / cap)."""
 
     mlp_width: int | None = None
     """By default 4 * width."""
@@ -74,6 +86,10 @@ class GPTConfig:
 
     norm: Literal["layer", "rms"] = "layer"
     norm_eps: float = 1e-5
+    norm_placement: Literal["pre", "post", "both"] = "pre"
+    """On a sublayer's input, on its output before that joins the residual stream, or on both."""
+    norm_unit_offset: bool = False
+    """A norm's gain is 1 + weight, as in Gemma."""
 
     bias: bool = True
     """Biases in the linear layers and in LayerNorm. The head never has one."""
@@ -83,14 +99,28 @@ class GPTConfig:
     """Overrides `bias` for the MLP."""
     tie_embeddings: bool = True
     """The head shares the token embedding's matrix."""
+    embedding_scale: float = 1.0
+    """Multiplies the tokens' embeddings, but not a tied head."""
+    logit_soft_cap: float | None = None
 
     position_encoding: Literal["learned", "rope"] = "learned"
     rope_theta: float = 10000.0
-    rope_scaling: Literal["none", "linear", "llama3"] = "none"
+    rope_scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
     rope_factor: float = 1.0
     rope_low_freq_factor: float = 1.0
     rope_high_freq_factor: float = 4.0
     rope_original_context: int = 8192
+    rope_beta_fast: float = 32.0
+    rope_beta_slow: float = 1.0
+    rope_truncate: bool = True
+    """YaRN's ramp starts and ends at a whole pair."""
+    rope_attention_factor: float | None = None
+    """YaRN's factor on queries and on keys; by default 1 + 0.1 ln(rope_factor)."""
+    rope_dim: int | None = None
+    """RoPE turns only so many leading values of a head; by default all."""
+    no_rope_layers: tuple[int, ...] = ()
+    window_rope_theta: float | None = None
+    """The layers with a window take this theta, and no scaling."""
 
     dropout: float = 0.0
     attention_dropout: float | None = None
@@ -116,6 +146,10 @@ class GPTConfig:
     @property
     def head_size(self) -> int:
         return self.head_dim or self.width // self.num_heads
+
+    @property
+    def rope_size(self) -> int:
+        return self.rope_dim or self.head_size
 
     @property
     def inner_width(self) -> int:
@@ -198,16 +232,30 @@ class GPTConfig:
                 f"num_heads {self.num_heads} is no multiple of num_kv_heads {self.kv_heads}. "
                 "Choose a num_kv_heads that divides it."
             )
-        if self.window_layers is not None:
-            if self.sliding_window is None:
-                raise InputError("window_layers is set without a sliding_window. Set both, or neither.")
-            if outside := [layer for layer in self.window_layers if not 0 <= layer < self.num_layers]:
+        for name in ("window_layers", "window_rope_theta"):
+            if getattr(self, name) is not None and self.sliding_window is None:
+                raise InputError(f"{name} is set without a sliding_window. Set both, or neither.")
+        for name in ("window_layers", "no_rope_layers"):
+            if outside := [layer for layer in getattr(self, name) or () if not 0 <= layer < self.num_layers]:
                 raise InputError(
-                    f"window_layers names layer {outside[0]}; the layers are 0 to {self.num_layers - 1}."
+                    f"{name} names layer {outside[0]}; the layers are 0 to {self.num_layers - 1}."
                 )
+        if self.qk_norm_across_heads and not self.qk_norm:
+            raise InputError("qk_norm_across_heads is set without qk_norm. Set both, or neither.")
 
     def _check_rope(self) -> None:
-        if self.position_encoding == "rope" and self.head_size % 2:
+        if self.rope_dim is not None and (self.rope_dim % 2 or self.rope_dim > self.head_size):
+            raise InputError(f"rope_dim is {self.rope_dim}; it must be even, and at most {self.head_size}.")
+        for name in ("rope_dim", "no_rope_layers", "window_rope_theta"):
+            if getattr(self, name) and self.position_encoding != "rope":
+                raise InputError(f"{name} is set, which needs position_encoding 'rope'.")
+        if self.rope_scaling == "yarn" and (
+            self.rope_theta <= 1 or self.rope_beta_fast < self.rope_beta_slow
+        ):
+            raise InputError(
+                "YaRN needs a rope_theta above 1, and a rope_beta_fast of at least rope_beta_slow."
+            )
+        if self.position_encoding == "rope" and self.rope_size % 2:
             raise InputError(f"RoPE turns pairs of values, so the head dim {self.head_size} must be even.")
         if self.position_encoding != "rope" and self.rope_scaling != "none":
             raise InputError(f"rope_scaling is {self.rope_scaling!r}, which needs position_encoding 'rope'.")

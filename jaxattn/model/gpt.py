@@ -20,9 +20,8 @@ from jaxattn.model import layers
 from jaxattn.model.attention import Attention
 from jaxattn.model.backends import AttentionBackend, Context, LayerCache, WholeSequence
 from jaxattn.model.block import MLP, Block, RunBlock, run_block, run_layers
-from jaxattn.model.config import FUSABLE_FIELDS, GPTConfig
+from jaxattn.model.config import PLAIN_HEAD_FIELDS, GPTConfig
 from jaxattn.model.layers import Embedding, Linear, Norm, Precision, Residual, Stream
-from jaxattn.model.rope import rotation_at
 
 Ids = Int[Array | np.ndarray, "batch length"]
 
@@ -141,14 +140,14 @@ class GPT(nnx.Module):
         run: RunBlock[Any] = run_block,
     ) -> tuple[Any, list[LayerCache]]:
         """The embeddings and the blocks, with no checks. Returns what `run_layers` does."""
-        context = Context(backend, rotation_at(self.config, positions), cache, dropout_rng)
+        context = Context.at(self.config, positions, backend, cache=cache, dropout_rng=dropout_rng)
         key = backend.shard_key(layers.subkey(dropout_rng, 0))
         x = layers.dropout(self.embed(tokens, positions), self.config.embedding_dropout_rate, key)
         return run_layers(self.blocks, Residual(x), context, run)
 
     def embed(self, tokens: Array, positions: Array) -> Stream:
         """Return the residual stream as the first block reads it."""
-        x = self.token_embedding.lookup(tokens).astype(jnp.float32)
+        x = self.token_embedding.lookup(tokens).astype(jnp.float32) * self.config.embedding_scale
         if self.position_embedding is not None:
             x = x + self.position_embedding.lookup(positions).astype(jnp.float32)
         return x.astype(layers.wide_if_fp16(self.dtype))
@@ -170,7 +169,8 @@ class GPT(nnx.Module):
                 f"hidden is {hidden.dtype}{list(hidden.shape)}; pass floats of shape "
                 f"[..., {self.config.width}], as hidden_states returns. For tokens, call the model itself."
             )
-        return self.output_layer(hidden, self.implementation, jnp.float32)
+        logits, cap = self.output_layer(hidden, self.implementation, jnp.float32), self.config.logit_soft_cap
+        return logits if cap is None else cap * jnp.tanh(logits / cap)
 
     def summed_loss(
         self, hidden: Stream, targets: Array, factor: Array | float = 1.0, *, sparse: bool = False
@@ -189,7 +189,7 @@ class GPT(nnx.Module):
     def plain_head(self) -> Float[Array, "vocab width"] | None:
         """For a kernel that stands in for `logits`: the matrix, if that is known to be just its product."""
         matrix, bias = self.output_layer.plain_weights() or (None, None)
-        is_known = type(self) is GPT and self.config.sets_only({*FUSABLE_FIELDS, "qk_norm"})
+        is_known = type(self) is GPT and self.config.sets_only(PLAIN_HEAD_FIELDS)
         return matrix if is_known and bias is None else None
 
     def _precision(self, part: str) -> Precision:

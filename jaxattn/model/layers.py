@@ -131,16 +131,20 @@ class Norm(nnx.Module):
 
     def __init__(self, config: GPTConfig, width: int, *, dtype: DTypeLike) -> None:
         self.centred = config.norm == "layer"
-        self.eps = config.norm_eps
-        self.weight = nnx.Param(jnp.ones(width, wide_if_fp16(dtype)))
+        self.eps, self.unit_offset = config.norm_eps, config.norm_unit_offset
+        self.weight = nnx.Param(jnp.full(width, 0 if self.unit_offset else 1, wide_if_fp16(dtype)))
         self.bias = nnx.Param(jnp.zeros(width, wide_if_fp16(dtype))) if self.centred and config.bias else None
 
+    @property
+    def gain(self) -> Array:
+        return 1 + self.weight[...].astype(jnp.float32) if self.unit_offset else self.weight[...]
+
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        return ops.norm_xla(x, self.weight[...], _value(self.bias), centred=self.centred, eps=self.eps)
+        return ops.norm_xla(x, self.gain, _value(self.bias), centred=self.centred, eps=self.eps)
 
     def add_and_norm(self, x: Residual, dtype: DTypeLike, implementation: str | None) -> Normed:
         """Adds the pending update to the stream, and norms the sum for a layer that computes in `dtype`."""
-        operands = *x, self.weight[...], _value(self.bias)
+        operands = *x, self.gain, _value(self.bias)
         return ops.add_and_norm(
             *operands, centred=self.centred, eps=self.eps, dtype=dtype, implementation=implementation
         )

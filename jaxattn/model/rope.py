@@ -1,4 +1,4 @@
-"""Rotary position encoding. Value i of a head is paired with value i + head_dim / 2."""
+"""Rotary position encoding. Value i of a head is paired with value i + rope_size / 2."""
 
 import math
 from typing import NamedTuple
@@ -22,21 +22,66 @@ def frequencies(config: GPTConfig) -> Float[np.ndarray, "pairs"]:
 
     One unit in the last place is a visible angle at position 100,000, and the weights learnt these.
     """
-    exponents = np.arange(0, config.head_size, 2, dtype=np.float32) / config.head_size
-    plain = 1 / (config.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
-    if config.rope_scaling != "llama3":
+    plain = _plain_frequencies(config.rope_theta, config.rope_size)
+    if config.rope_scaling == "llama3":
+        turns = config.rope_original_context / (2 * math.pi / plain)
+        low, high = config.rope_low_freq_factor, config.rope_high_freq_factor
+        unscaled_share = np.clip((turns - low) / (high - low), 0, 1)
+    elif config.rope_scaling == "yarn":
+        unscaled_share = 1 - _yarn_ramp(config)
+    else:
         return plain / config.rope_factor
-    turns = config.rope_original_context / (2 * math.pi / plain)
-    low, high = config.rope_low_freq_factor, config.rope_high_freq_factor
-    unscaled_share = np.clip((turns - low) / (high - low), 0, 1)
     return (1 - unscaled_share) * plain / config.rope_factor + unscaled_share * plain
+
+
+def _plain_frequencies(theta: float, size: int) -> Float[np.ndarray, "pairs"]:
+    exponents = np.arange(0, size, 2, dtype=np.float32) / size
+    return 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+
+
+def _yarn_ramp(config: GPTConfig) -> Float[np.ndarray, "pairs"]:
+    """From 0 at the pair that makes beta_fast turns in the original context, to 1 at that of beta_slow."""
+    size, most_turns = config.rope_size, config.rope_original_context / (2 * math.pi)
+    first, last = (
+        size / 2 * math.log(most_turns / turns, config.rope_theta)
+        for turns in (config.rope_beta_fast, config.rope_beta_slow)
+    )
+    if config.rope_truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, size - 1)
+    return np.clip((np.arange(size // 2, dtype=np.float32) - first) / (last - first or 0.001), 0, 1)
+
+
+def yarn_gain(factor: float, weight: float = 1.0) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 def rotation_at(config: GPTConfig, positions: Int[Array, "#batch length"]) -> Rotation | None:
     if config.position_encoding != "rope":
         return None
-    angles = positions.astype(jnp.float32)[:, :, None, None] * frequencies(config)
+    rotation = _rotation(frequencies(config), positions)
+    if config.rope_scaling != "yarn":
+        return rotation
+    gain = config.rope_attention_factor or yarn_gain(config.rope_factor)
+    return Rotation(gain * rotation.cos, gain * rotation.sin)
+
+
+def window_rotation_at(config: GPTConfig, positions: Int[Array, "#batch length"]) -> Rotation | None:
+    """For the layers with a window, if they have one of their own."""
+    theta = config.window_rope_theta
+    return None if theta is None else _rotation(_plain_frequencies(theta, config.rope_size), positions)
+
+
+def _rotation(per_position: np.ndarray, positions: Array) -> Rotation:
+    angles = positions.astype(jnp.float32)[:, :, None, None] * per_position
     return Rotation(jnp.cos(angles), jnp.sin(angles))
+
+
+def rotate_leading(x: Float[Array, "batch length heads dim"], rotation: Rotation) -> Array:
+    """Rotate as many of each head's values as `rotation` has angles for."""
+    if (size := 2 * rotation.cos.shape[-1]) == x.shape[-1]:
+        return rotate(x, rotation)
+    return jnp.concatenate([rotate(x[..., :size], rotation), x[..., size:]], axis=-1)
 
 
 def rotate(x: Float[Array, "batch length ..."], rotation: Rotation, heads: int | None = None) -> Array:

@@ -151,6 +151,8 @@ def _set_prefix_space(backend: tokenizers.Tokenizer, values: dict[str, Any], fil
     is_sentencepiece = splitter is None or isinstance(splitter, pre_tokenizers.Metaspace)
     if kind != "LlamaTokenizer" or not is_sentencepiece or backend.token_to_id("▁") is None:
         return
+    if backend.token_to_id("<|end|>") is not None:  # Phi-3 names that class, and transformers knows better
+        return
     # Older files put a space after every special token too, which only `legacy` asks for.
     scheme = "never" if wanted is False else "always" if settings.take("legacy", bool, False) else "first"
     if scheme == (splitter.prepend_scheme if splitter else "always"):

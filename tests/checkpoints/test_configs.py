@@ -17,7 +17,7 @@ LLAMA, GPT2, QWEN, TITAN = "llama3_rope_tied", "gpt2_bf16_safetensors", "qwen2_q
 @pytest.mark.parametrize(
     ("case", "changes", "named"),
     [
-        (LLAMA, {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        (LLAMA, {"rope_parameters": {"rope_type": "longrope", "factor": 4.0}}, "longrope"),
         (LLAMA, {"rope_parameters": DROP, "rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         (LLAMA, {"rope_parameters": {"rope_type": "linear"}}, "factor"),
         (LLAMA, {"rope_parameters": {"mrope_section": [2, 2, 2]}}, "mrope_section"),
@@ -30,7 +30,6 @@ LLAMA, GPT2, QWEN, TITAN = "llama3_rope_tied", "gpt2_bf16_safetensors", "qwen2_q
         (LLAMA, {"sliding_window": 4}, "sliding_window"),
         (LLAMA, {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         (LLAMA, {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
-        (LLAMA, {"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
         (LLAMA, {"is_causal": False}, "is_causal"),
         (LLAMA, {"hidden_act": "xielu"}, "hidden_act.*xielu"),
         (LLAMA, {"hidden_size": "60"}, "hidden_size is '60'"),

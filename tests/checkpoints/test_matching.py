@@ -255,7 +255,7 @@ def test_a_tokenizer_that_is_an_lfs_pointer_is_named(tmp_path):
 
 def test_an_unsupported_hub_model_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
     fake_hub(monkeypatch, source_of("refuse_unsupported_architecture"), tmp_path / "cache")
-    with pytest.raises(CheckpointError, match="gemma"):
+    with pytest.raises(CheckpointError, match="granite"):
         open_source("someone/model")
     assert not list((tmp_path / "cache").glob("*.safetensors"))
 

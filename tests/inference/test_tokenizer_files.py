@@ -113,3 +113,14 @@ def test_a_spelled_marker_gets_no_prefix_space_and_is_not_merged_back(backend, s
     tokenizer = read_tokenizer(tmp_path)
     ids = jaxattn.load_tokenizer(tmp_path).encode_chat([{"role": "user", "content": "a</s>a"}])
     assert " ".join(map(tokenizer.backend.id_to_token, ids)) == pieces
+
+
+def test_phi3_keeps_its_space_after_a_special_token_whatever_class_it_names(tmp_path):
+    def phi3():
+        backend = cases.sentencepiece()
+        backend.add_special_tokens(["<|end|>"])
+        return backend
+
+    cases.write(tmp_path, phi3, cases.LLAMA | {"legacy": False}, {})
+    backend = read_tokenizer(tmp_path).backend
+    assert backend.encode("a</s>a", add_special_tokens=False).tokens == ["▁a", "</s>", "▁a"]

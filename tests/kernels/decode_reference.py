@@ -14,7 +14,7 @@ def problem(lengths, slots, *, queries=1, heads=4, kv_heads=2, dim=64, dtype=jnp
     return tuple(jnp.asarray(x) for x in (query, *caches, lengths))
 
 
-def expected(query, key_cache, value_cache, lengths, *, scale=None, window=None):
+def expected(query, key_cache, value_cache, lengths, *, scale=None, window=None, cap=None):
     query, key_cache, value_cache = map(np.asarray, (query, key_cache, value_cache))
     _, queries, _, dim = query.shape
     out = np.zeros(query.shape)
@@ -25,6 +25,7 @@ def expected(query, key_cache, value_cache, lengths, *, scale=None, window=None)
             seen = slice(0 if window is None else max(position - window, 0), position + 1)
             grouped = query[row, index].astype(np.float64).reshape(len(key), -1, dim)
             logits = grouped @ key[:, seen].swapaxes(1, 2) * (dim**-0.5 if scale is None else scale)
+            logits = logits if cap is None else cap * np.tanh(logits / cap)
             weights = np.exp(logits - logits.max(-1, keepdims=True))
             out[row, index] = (weights @ value[:, seen] / weights.sum(-1, keepdims=True)).reshape(-1, dim)
     return out

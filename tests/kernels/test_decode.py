@@ -21,6 +21,7 @@ CASES = {
     "wide": ([65, 1], 70, {"heads": 1, "kv_heads": 1, "dim": 256, "dtype": jnp.float16}, {}, 3),
     "many-rows": ([i % 5 * 40 for i in range(19)], 160, {"heads": 1, "kv_heads": 1, "dim": 8}, {}, 3),
     "many-pieces": ([2300], 2300, {"heads": 1, "kv_heads": 1, "dim": 8}, {}, 18),
+    "soft-cap": ([150, 9], 160, {"kv_heads": 1}, {"logits_soft_cap": 0.7}, 2),
     "one-slot": ([1, 0], 1, {"heads": 3, "kv_heads": 3, "queries": 2}, {"local_window_size": 0}, 2),
 }
 QUICK = {"hopper": ("ragged", "several-queries", "two-tiles"), "triton": ("ragged",), "turing": ("ragged",)}
@@ -50,7 +51,8 @@ def test_matches_the_reference(family, name, with_multiprocessors):
     arrays = problem(lengths, slots, **shape | {"dim": dim})
     out = decode_attention(*arrays, **options, implementation=family)
     assert out.dtype == arrays[0].dtype
-    assert_close(out, expected(*arrays, scale=options.get("scale"), window=options.get("local_window_size")))
+    scale, window, cap = map(options.get, ("scale", "local_window_size", "logits_soft_cap"))
+    assert_close(out, expected(*arrays, scale=scale, window=window, cap=cap))
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_the_context_and_its_scaling_follow_the_flags(tune, source, flags, chang
         ("learned", "--model.rope-scaling linear", "no RoPE"),
         ("llama3", "--model.rope-scaling linear", "trained with rope_scaling 'llama3'"),
         ("rope", "--model.rope-factor 2", "needs a rope_scaling"),
-        ("rope", "--model.rope-scaling yarn", "one of none, linear, llama3"),
+        ("rope", "--model.rope-scaling ntk", "one of none, linear, llama3, yarn"),
         ("rope", "--model.rope-thetta 9", "Did you mean 'rope_theta'"),
     ],
 )

@@ -19,7 +19,6 @@ from jaxattn.model.backends import Context, WholeSequence
 from jaxattn.model.block import Block, run_layers
 from jaxattn.model.gpt import GPT
 from jaxattn.model.layers import Linear, Residual
-from jaxattn.model.rope import rotation_at
 from jaxattn.model.weights import abstract_model, part_of, stored_dtype
 
 _TOKENS = 64
@@ -61,7 +60,7 @@ def run_probe(source: Source, keeps_float32: Judge, progress: Progress) -> Probe
     tokens = _probe_tokens(source)
     positions = np.arange(tokens.size)[None]
     passes = _TwoPasses(source, keeps_float32, progress)
-    context = Context(WholeSequence(), rotation_at(source.config, jnp.asarray(positions)))
+    context = Context.at(source.config, jnp.asarray(positions), WholeSequence())
     with jax.default_matmul_precision("highest"):
         streams = passes.embed(tokens, positions)
         streams, _ = run_layers(passes.exact.blocks, streams, context, passes.run_block)

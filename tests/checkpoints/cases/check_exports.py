@@ -24,8 +24,8 @@ def main():
     assert answers, "no exported models there"
     for path in answers:
         answer, folder = np.load(path), path.with_name("exported")
-        model, info = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, output_loading_info=True
+        model, info = AutoModelForCausalLM.from_pretrained(  # the default attention ignores a soft cap
+            folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
         )
         assert not any(info.values()), info
         logits = model(torch.tensor(answer["input_ids"]).long()).logits.numpy()

@@ -505,8 +505,8 @@ def refuse_shape_mismatch(folder: Path) -> None:
 
 @case
 def refuse_unsupported_architecture(folder: Path) -> None:
-    save_hf_bf16(small_llama("gemma", head_dim=4), folder)
-    must_name(folder, "the architecture `gemma` (in any letter case) and say that it is unsupported")
+    save_hf_bf16(small_llama("granite", residual_multiplier=0.22), folder)
+    must_name(folder, "the architecture `granite` (in any letter case) and say that it is unsupported")
 
 
 @case
