@@ -84,7 +84,7 @@ def to_transformers(config: GPTConfig, tokenizer: Values | None = None) -> tuple
     idle = rope.idle_fields(config)
     wanted = {key: value for key, value in _arithmetic(config).items() if key not in idle}
     ours = {slot.name for slot in slots(config)}
-    fitting, conflicts, misfits = [], [], []
+    fitting, misfits = [], []
     for family in FAMILIES:
         if (written := family.write(config)) is None:
             continue
@@ -99,17 +99,10 @@ def to_transformers(config: GPTConfig, tokenizer: Values | None = None) -> tuple
         lacking = [f"{key} = {value!r}" for key, value in wanted.items() if offered.get(key) != value]
         if lacking := lacking or sorted(ours - {slot.name for slot in slots(theirs)})[:1]:
             misfits.append((len(lacking), family.model_type, lacking))
-        elif tokenizer is not None and (conflict := family.tokenizer_conflict(tokenizer)):
-            conflicts.append(f"{family.model_type} has this model's options, and there it would {conflict}")
-        else:
+        elif tokenizer is None or family.keeps_tokenizer(tokenizer):
             fitting.append((values, theirs, layout))
     if fitting:
         return min(fitting, key=lambda fit: len(slots(fit[1])))
-    if conflicts:
-        raise CheckpointError(
-            f"Of transformers' architectures only {conflicts[0]}, not as the model's own. For the weights "
-            "alone, export a copy that has no tokenizer.json."
-        )
     _, nearest, lacking = min(misfits, default=(0, "gpt2", ["these sizes"]))
     raise CheckpointError(
         f"No architecture of transformers has this model's combination of options. The nearest, {nearest}, "

@@ -38,8 +38,8 @@ class Family:
     eos_id: int | None = None
     tokenizer_class: Callable[[GPTConfig], str | None] = lambda config: None
     """For a config that looks like this family's, the class to assume if the tokenizer's files name none."""
-    tokenizer_conflict: Callable[[Values], str | None] = lambda tokenizer: None
-    """What transformers would do in this architecture instead of following that tokenizer.json."""
+    keeps_tokenizer: Callable[[Values], bool] = lambda tokenizer: True
+    """Whether transformers follows that tokenizer.json in this architecture."""
 
 
 class Key(NamedTuple):

@@ -105,7 +105,9 @@ def _write_later(config: GPTConfig, *keys: Key) -> Values | None:
     if config.width % config.num_heads:  # transformers refuses that, even with a head_dim
         return None
     scalar = {"query_pre_attn_scalar": round(min(1 / config.attention_scale_of(0), 2**30) ** 2)}
-    return _write_gemma(config) | llama.write_window(config) | write_keys(config, keys) | scalar
+    # It also needs a window's size where no layer has one.
+    window = llama.write_window(config) | {"sliding_window": config.sliding_window or config.context_length}
+    return _write_gemma(config) | window | write_keys(config, keys) | scalar
 
 
 def _write_gemma3(config: GPTConfig) -> Values | None:

@@ -49,7 +49,7 @@ def _tokenizer_class(config: GPTConfig) -> str | None:
     return "Qwen2Tokenizer" if is_marked and config.norm_placement == "pre" else None
 
 
-def _tokenizer_conflict(tokenizer: Values) -> str | None:
+def _keeps_tokenizer(tokenizer: Values) -> bool:
     """For Qwen2, transformers 5 uses Qwen's class whichever class the settings name."""
     match tokenizer:
         case {
@@ -63,8 +63,8 @@ def _tokenizer_conflict(tokenizer: Values) -> str | None:
             },
             "decoder": {"type": "ByteLevel"},
         } if words == _WORDS:
-            return None
-    return "split text as Qwen's tokenizer does"
+            return True
+    return False
 
 
 QWEN2 = Family(
@@ -74,6 +74,6 @@ QWEN2 = Family(
     _read_qwen2,
     _write_qwen2,
     tokenizer_class=_tokenizer_class,
-    tokenizer_conflict=_tokenizer_conflict,
+    keeps_tokenizer=_keeps_tokenizer,
 )
 QWEN3 = Family("qwen3", "Qwen3ForCausalLM", llama.LAYOUT, _read_qwen3, _write_qwen3)

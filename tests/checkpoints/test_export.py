@@ -31,6 +31,7 @@ from tests.checkpoints.samples import (
 
 SIZES = {"vocab_size": 256, "context_length": 32, "num_layers": 2, "num_heads": 4, "width": 16}
 LLAMA = {"norm": "rms", "gated_mlp": True, "position_encoding": "rope", "activation": "silu", "bias": False}
+GEMMA = LLAMA | {"norm_unit_offset": True, "embedding_scale": 4.0}
 
 
 def exported(source, tmp_path, *options):
@@ -93,10 +94,21 @@ def test_the_tensors_are_those_that_transformers_saved(case, tmp_path):
         ({"bias": False}, "gpt2", Tokenizer.for_characters("Fog until noon.\né ")),
         further(LLAMA | {"qkv_bias": True, "mlp_bias": True}, "llama", Tokenizer.for_bytes()),
         further(
-            LLAMA | {"sliding_window": 3, "window_layers": (0,), "width": 18, "head_dim": 4}, "qwen2", None
+            LLAMA | {"sliding_window": 3, "window_layers": (0,), "width": 18, "head_dim": 4},
+            "ministral",
+            None,
         ),
         (LLAMA | {"qkv_bias": True}, "llama", Tokenizer.for_characters("Fog until noon.\né ")),
         (LLAMA | {"qkv_bias": True}, "qwen2", qwens_tokenizer()),
+        (LLAMA | {"qkv_bias": True, "sliding_window": 3}, "smollm3", Tokenizer.for_bytes()),
+        further(LLAMA | {"qkv_bias": True, "sliding_window": 3}, "qwen2", None),
+        further(
+            LLAMA | {"rope_scaling": "yarn", "rope_factor": 2, "rope_original_context": 24}, "llama", None
+        ),
+        further(LLAMA | {"rope_dim": 2}, "phi3", Tokenizer.for_characters("Fog until noon.\né ")),
+        further(GEMMA, "gemma", Tokenizer.for_characters("Fog until noon.\né ")),
+        further(GEMMA | {"norm_placement": "both"}, "gemma2", Tokenizer.for_bytes()),
+        further(GEMMA | {"norm_placement": "both", "qk_norm": True}, "gemma3_text", Tokenizer.for_bytes()),
         further(LLAMA | {"qk_norm": True}, "qwen3", Tokenizer.for_characters("Fog until noon.\né ")),
         further(LLAMA | {"sliding_window": 3}, "mistral", Tokenizer.for_characters("Fog until noon.\né ")),
     ],
@@ -113,15 +125,6 @@ def test_a_model_of_our_own_keeps_its_logits_and_tokenizer(options, architecture
     logits = logits_of(model, ids)
     np.testing.assert_allclose(logits_of(jaxattn.load(folder, dtype="float32"), ids), logits, atol=1e-5)
     leave_answer(tmp_path, input_ids=ids, logits=logits, **({"text": text} if tokenizer else {}))
-
-
-def test_a_tokenizer_that_the_only_fitting_architecture_would_replace_is_refused(tmp_path):
-    model = random_model(**SIZES | LLAMA, qkv_bias=True, sliding_window=3)
-    jaxattn.save(model, tmp_path / "saved", tokenizer=Tokenizer.for_bytes().backend)
-    with pytest.raises(CheckpointError, match="Qwen's tokenizer"):
-        exported(tmp_path / "saved", tmp_path)
-    (tmp_path / "saved/tokenizer.json").unlink()
-    assert json_in(exported(tmp_path / "saved", tmp_path), "config.json")["model_type"] == "qwen2"
 
 
 @pytest.mark.parametrize("case", ["gpt2_bf16_safetensors", further("qwen3_qk_norm")])
