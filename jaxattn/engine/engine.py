@@ -111,12 +111,13 @@ class Engine:
         settings = {name: value for name, value in locals().items() if name not in ("self", "prompts")}
         rows = checks.prompt_rows(prompts, self.config.vocab_size)
         each = {name: _for_each(name, value, len(rows)) for name, value in settings.items()}
-        copies: collections.Counter[bytes] = collections.Counter()
+        copies: collections.Counter[tuple[bytes, int]] = collections.Counter()
         requests = []
         for index, row in enumerate(rows):
             own = {name: values[index] for name, values in each.items()}
-            requests.append(self.request(row, copy=copies[row.tobytes()], **own))
-            copies[row.tobytes()] += 1
+            alike = row.tobytes(), checks.whole_number("seed", own["seed"])
+            requests.append(self.request(row, copy=copies[alike], **own))
+            copies[alike] += 1
         try:
             for request in requests:
                 self.add(request)
@@ -208,6 +209,8 @@ class Engine:
             if token == NOT_FINITE:
                 del request.top_logprobs[len(request.logprobs) :]
                 self._scheduler.fail(request)
+                if request.finish_reason is None:  # it starts again
+                    continue
             else:
                 if request.settings.max_new_tokens:
                     request.logprobs.append(logprob)

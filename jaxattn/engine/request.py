@@ -49,6 +49,7 @@ class Request:
     pending: int = 0  # new tokens that those steps will bring
     shares: bool = True  # whether it may take pages from others
     has_shared: bool = False
+    has_run: bool = False
     attempt: int = 0  # what an earlier one still brings is dropped
 
     @property

@@ -81,7 +81,7 @@ class Scheduler:
             self.finish(request, "error")
             return
         request.shares = request.has_shared = False
-        request.attempt, request.pending = request.attempt + 1, 0
+        request.attempt, request.pending, request.cached_tokens = request.attempt + 1, 0, 0
         if request.slot is not None:
             self._release(request)
             self.waiting.appendleft(request)
@@ -109,8 +109,8 @@ class Scheduler:
         request.pages = shared + [self.pool.take() for _ in range(needed)]
         request.slot, request.computed = self._free_slots.pop(), len(shared) * self.page_size
         request.has_shared |= bool(shared)
-        if len(request.tokens) == request.prompt_length:
-            request.cached_tokens = request.computed
+        if not request.has_run:  # after a preemption it finds the pages that it computed itself
+            request.cached_tokens, request.has_run = request.computed, True
         self.running.append(self.waiting.popleft())
         return True
 

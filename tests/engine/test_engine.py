@@ -97,6 +97,12 @@ def test_copies_differ_and_a_preemption_changes_no_draw_or_penalty(engine):
     assert crowded[2:] == [engine.generate([x], **settings)[0].tokens for x in prompts[2:]]
 
 
+def test_a_prompts_own_seed_draws_the_same_beside_a_copy_with_another(engine):
+    prompts, settings = tiny.prompts(8), {"max_new_tokens": 9, "temperature": 1.5}
+    together = engine.generate(prompts * 2, seed=[1, 2], **settings)
+    assert together[1].tokens == engine.generate(prompts, seed=2, **settings)[0].tokens
+
+
 def test_penalties_and_biases_are_openais(engine):
     (tokens,), bias = tiny.prompts(6), {3: 4.0, 5: -100.0, 9: 5.0}
     (completion,) = engine.generate(
@@ -150,6 +156,12 @@ def test_a_nan_ends_its_own_request_alone_even_through_a_shared_prefix(caplog):
         allowed = logprobs_of(prompts[1] + completions[1].tokens)[16:-1, 1:200]
         assert completions[1].tokens == (allowed.argmax(1) + 1).tolist()
     assert "prompt 2 are not finite" in caplog.text
+    engine.generate(prompts[1:2], **settings)
+    engine.add(sharer := engine.request(prompts[0], **settings))
+    reasons = []
+    while engine.is_busy:
+        reasons += [x.finish_reason for x in engine.step()]
+    assert (sharer.shares, reasons) == (False, ["error"])  # its second try is no token
     assert engine.stats.free_pages == engine.stats.pages
 
 

@@ -100,6 +100,13 @@ def test_the_youngest_makes_way_and_finds_its_pages_again():
     assert machine.computed < 2 * 15 + 8
 
 
+def test_what_a_preempted_prompt_computed_itself_does_not_count_as_cached():
+    machine = Machine(pages=8, budget=5)
+    _, young = machine.add([1] * 3, 8), machine.add([2] * 28, 1)
+    machine.finish()
+    assert (machine.scheduler.preemptions, young.has_shared, young.cached_tokens) == (1, True, 0)
+
+
 def test_copies_of_a_prompt_and_a_next_turn_compute_only_what_is_new():
     machine = Machine(pages=30, budget=40, most_chunks=3)
     first, *copies = (machine.add(range(9), 8) for _ in range(3))
