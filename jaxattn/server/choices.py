@@ -60,7 +60,8 @@ class Choice:
         self._held = ""  # it may turn out to start a stop string
         self._scores: list[Scored] | None = [] if scores else None  # of tokens whose text is held
         self._released = len(echo or "")
-        self._is_first, self._waits = True, 0
+        self._is_first = True
+        self._searched = 0  # unread tokens of which none ends with a whole character
 
     def read(self) -> Piece | None:
         """Decodes all tokens that have come in one go, so a reader that lags costs less."""
@@ -74,9 +75,10 @@ class Choice:
         if reason is None and ids[-1] in request.settings.eos_ids:  # its reason is about to be set
             return None
         added = self._tokenizer.decode_after(spoken, self._context)
-        if reason is None and (not added or added.endswith(BROKEN)) and self._waits < MOST_WAITS:
-            self._waits += 1
-            return None
+        if reason is None and not _is_whole(added):
+            if not (ids := ids[: self._whole_length(ids)]):
+                return None
+            spoken, added = ids, self._tokenizer.decode_after(ids, self._context)
         if BROKEN in added and self._tokenizer.falls_back_to_bytes:
             added = "".join(self._tokenizer.decode_each(spoken, self._context))
         if self._scores is not None:
@@ -94,8 +96,16 @@ class Choice:
             text, reason = text[: found[1]], "stop"
         cut = len(text) if reason else self._safe_length(text)
         self.length, self._context, self.finish_reason = self.length + count, ids, reason
-        self._held, self._released, self._waits = text[cut:], self._released + cut, 0
+        self._held, self._released, self._searched = text[cut:], self._released + cut, 0
         return self._piece(text[:cut], is_cut=bool(found)) if cut or reason else None
+
+    def _whole_length(self, ids: list[int]) -> int:
+        """Up to the last that ends with a whole character; or all, after too many that do not."""
+        searched, self._searched = self._searched, len(ids)
+        for length in range(len(ids) - 1, max(searched, len(ids) - MOST_WAITS), -1):
+            if _is_whole(self._tokenizer.decode_after(ids[:length], self._context)):
+                return length
+        return len(ids) if len(ids) >= MOST_WAITS else 0
 
     def _first_stop(self, text: str) -> tuple[int, int] | None:
         """The end and start of the one that is complete first, which no later token can change."""
@@ -161,3 +171,7 @@ class Choice:
                 ids, logprobs, likeliest or [[]] * len(ids), places, strict=True
             )
         ]
+
+
+def _is_whole(text: str) -> bool:
+    return bool(text) and not text.endswith(BROKEN)

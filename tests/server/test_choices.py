@@ -79,3 +79,20 @@ def test_endless_invalid_bytes_do_not_pile_up():
     _, pieces = read([0xFF] * 1000, 1, scores=True)
     assert "".join(x.text for x in pieces) == "\ufffd" * 1000
     assert max(len(x.text) for x in pieces) <= MOST_WAITS + 1
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, sentencepiece()], ids=["bytes", "sentencepiece"])
+def test_a_reader_that_always_comes_in_the_middle_of_a_character_gets_the_whole_ones(tokenizer):
+    text = "é" + "日本語" * MOST_WAITS
+    _, pieces = read(list(text.encode()), 3, tokenizer)
+    assert [x.text for x in pieces] == [*text, ""]
+
+
+def test_half_a_character_waits_however_often_it_is_read():
+    """A preempted choice is read whenever another of its request has a token."""
+    first, *rest = "日".encode()
+    request = Request([65, first], 1, Settings(max_new_tokens=9))
+    choice = Choice(0, request, BYTES)
+    assert not any(choice.read() for _ in range(2 * MOST_WAITS))
+    request.tokens += rest
+    assert choice.read().text == "日"
