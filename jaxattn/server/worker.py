@@ -6,6 +6,7 @@ token never waits.
 """
 
 import asyncio
+import contextlib
 import dataclasses
 import itertools
 import queue
@@ -117,7 +118,7 @@ class Worker:
             self.has_failed = True
             log_fault("The engine", error)
             if hasattr(self, "_loop"):
-                self._loop.call_soon_threadsafe(self._wake, self._open)
+                self._hand_over(self._open)
 
     def _add(self, job: Job) -> None:
         for request in job.requests:
@@ -162,7 +163,11 @@ class Worker:
         metrics.new_tokens.inc(tokens)
         metrics.preemptions.inc(self._engine.stats.preemptions - preemptions)
         if woken:
-            self._loop.call_soon_threadsafe(self._wake, woken)
+            self._hand_over(woken)
+
+    def _hand_over(self, jobs: set[Job]) -> None:
+        with contextlib.suppress(RuntimeError):  # the server has stopped during the step, and closed its loop
+            self._loop.call_soon_threadsafe(self._wake, jobs)
 
     def _wake(self, jobs: set[Job]) -> None:
         self._pace.count(len(jobs))

@@ -183,3 +183,19 @@ def test_stopping_at_once_cuts_running_requests(another):
         with pytest.raises(ConnectionError):
             connection.getresponse()
         until(lambda: served.is_idle(server))
+
+
+def test_a_step_that_outlasts_the_server_is_no_failure(another, monkeypatch):
+    with another() as server:
+        step, is_late = server.engine.step, threading.Event()
+
+        def outlasting():
+            if progressed := step():
+                is_late.set()
+                server._thread.join()
+            return progressed
+
+        monkeypatch.setattr(server.engine, "step", outlasting)
+        with pending(server.url, stream=True, **LONG):
+            until(is_late.is_set)
+    assert not server.worker.has_failed
