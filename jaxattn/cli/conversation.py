@@ -52,6 +52,8 @@ def converse(arguments: "Arguments") -> None:
 
 def _typed_lines() -> Iterator[str]:
     note(f"Ctrl-C stops an answer, {_CLEAR} starts a new conversation, and Ctrl-D leaves.")
+    stdin: Any = sys.stdin
+    stdin.reconfigure(errors="surrogateescape")  # then the tokenizer refuses that line alone
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # it gives `input` editing and a history
     with contextlib.suppress(EOFError):

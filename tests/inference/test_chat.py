@@ -80,6 +80,11 @@ def test_ctrl_c_stops_an_answer_and_the_conversation_goes_on(chat, engine, monke
     assert engine.stats.free_pages == engine.stats.pages
 
 
+def test_a_typed_line_that_is_no_utf_8_does_not_end_the_conversation(chat):
+    code, _, err = chat(b"caf\xe9\nHi\n", "--max-new-tokens", 2, typed=True)
+    assert (code, len(reports(err)), "not valid Unicode" in err) == (0, 1, True)
+
+
 def test_a_conversation_that_outgrows_the_context_is_told_so(chat, engine):
     text = f"{'x' * 225}\nMore\n/clear\nHi\n"
     code, out, err = chat(text, "--max-new-tokens", 20, typed=True)
