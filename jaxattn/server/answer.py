@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from jaxattn.server.choices import Piece
-from jaxattn.server.errors import ApiError, engine_failed, not_finite
+from jaxattn.server.errors import engine_failed, not_finite, reported
 from jaxattn.server.intake import Order
 from jaxattn.server.wire import event
 from jaxattn.server.worker import Job, Worker
@@ -66,8 +66,10 @@ class Answer(Response):
                 body = b"".join(map(form.chunk, pieces))
                 await send({"type": "http.response.body", "body": body, "more_body": True})
             last = form.end(self._order.choices)
-        except ApiError as error:
-            last = event(error.body())
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            last = event(reported(error).body())
         await send({"type": "http.response.body", "body": last})
 
     async def _pieces(self) -> AsyncIterator[list[Piece]]:

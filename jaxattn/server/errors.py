@@ -47,6 +47,14 @@ def engine_failed() -> ApiError:
     return ApiError(503, "The engine has failed; the server's log says where.", code="engine_failed")
 
 
+def reported(error: Exception) -> ApiError:
+    """What the client is told. Anything unforeseen is logged."""
+    if isinstance(error, ApiError):
+        return error
+    log_fault("A request", error)
+    return ApiError(500, "The server has a fault; its log says where.")
+
+
 def log_fault(what: str, error: BaseException) -> None:
     """An exception's message may quote a prompt, so it is left out. The device's never do."""
     detail = f": {error}" if isinstance(error, jax.errors.JaxRuntimeError) else ""

@@ -1,6 +1,6 @@
 """The fields of a request. One that would be ignored to the client's surprise is refused by name."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -38,6 +38,7 @@ class _Strict(pydantic.BaseModel):
 
 class StreamOptions(_Strict):
     include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
 
 
 class Fields(_Strict):

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from jaxattn.server.errors import ApiError, log_fault
+from jaxattn.server.errors import ApiError, reported
 from jaxattn.server.metrics import Metrics
 
 MAX_BODY_BYTES = 8 * 2**20
@@ -41,11 +41,8 @@ class Guard:
             return
         except ClientDisconnect:
             return
-        except ApiError as error:
-            response = error.response()
         except Exception as error:
-            log_fault("A request", error)
-            response = ApiError(500, "The server has a fault; its log says where.").response()
+            response = reported(error).response()
         if not has_started:
             await response(scope, receive, counting)
 

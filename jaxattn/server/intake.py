@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jaxattn.engine.engine import Engine
@@ -52,14 +52,7 @@ class Intake:
     def text(self, body: bytes) -> Order:
         fields = TextFields.parse(body)
         self._check(fields, len(given := fields.prompts()))
-        prompts = []
-        with _blaming("prompt"):
-            for prompt in given:
-                if isinstance(prompt, str):
-                    self._refuse_unread(len(prompt), "prompt")
-                    prompts.append(_Prompt(self._tokenizer.encode(prompt), prompt if fields.echo else None))
-                else:
-                    prompts.append(_Prompt(prompt, self._tokenizer.decode(prompt) if fields.echo else None))
+        prompts = (self._prompt(x, fields.echo) for x in given)  # none is read after one that is too long
         return self._order(fields, prompts, fields.max_tokens, fields.logprobs)
 
     def chat(self, body: bytes) -> Order:
@@ -83,6 +76,15 @@ class Intake:
         likeliest = fields.top_logprobs if fields.logprobs else None
         return self._order(fields, [prompt], next(iter(limits), None), likeliest)
 
+    def _prompt(self, given: str | list[int], echo: bool) -> _Prompt:
+        with _blaming("prompt"):
+            if isinstance(given, str):
+                self._refuse_unread(len(given), "prompt")
+                return _Prompt(self._tokenizer.encode(given), given if echo else None)
+            if len(given) > self._engine.max_length:  # decoding millions would hold up every stream
+                raise self._too_long(f"the prompt has {len(given)}", "prompt")
+            return _Prompt(given, self._tokenizer.decode(given) if echo else None)
+
     def _check(self, fields: Fields, prompts: int) -> None:
         self.check_model(fields.model)
         if (count := prompts * fields.n) > self._capacity:  # a 429 would have it retried for ever
@@ -104,7 +106,7 @@ class Intake:
         return ApiError(400, message, param=param, code="context_length_exceeded")
 
     def _order(
-        self, fields: Fields, prompts: list[_Prompt], limit: int | None, likeliest: int | None
+        self, fields: Fields, prompts: Iterable[_Prompt], limit: int | None, likeliest: int | None
     ) -> Order:
         is_chat = isinstance(fields, ChatFields)
         param, settings = "messages" if is_chat else "prompt", self._settings(fields, is_chat)

@@ -18,6 +18,7 @@ from jaxattn.inference import checks
 from jaxattn.model.gpt import GPT
 from jaxattn.server.app import make_app
 from jaxattn.server.intake import Intake
+from jaxattn.server.protocol import Http
 from jaxattn.server.worker import Worker
 from jaxattn.text.model_tokenizer import ModelTokenizer
 from jaxattn.utils.terminal import quoted
@@ -56,6 +57,7 @@ class Server:
         config = uvicorn.Config(
             app,
             loop="asyncio",  # uvloop keeps the GIL while it writes to a socket
+            http=Http,
             lifespan="off",
             ws="none",
             log_config=None,

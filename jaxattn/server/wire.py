@@ -54,8 +54,8 @@ class Format:
     def _choice(self, piece: Piece) -> Json:
         choice: Json = {"index": piece.index, "finish_reason": piece.finish_reason, "logprobs": None}
         if self.is_chat:
-            message = {"content": piece.text} | ({"role": "assistant"} if piece.is_first else {})
-            choice["delta" if self.streams else "message"] = message
+            message: Json = {"content": piece.text} | ({"role": "assistant"} if piece.is_first else {})
+            choice |= {"delta": message} if self.streams else {"message": message | {"refusal": None}}
         else:
             choice["text"] = piece.text
         if piece.scores is not None:

@@ -202,3 +202,21 @@ def test_a_nan_ends_its_own_request_alone(server, complete):
     with pytest.raises(openai.InternalServerError, match="not finite") as caught:
         complete(prompt=poisoned, echo=True, logprobs=1, max_tokens=0)
     assert (caught.value.code, caught.value.type) == ("not_finite", "server_error")
+
+
+def test_an_offer_of_http_2_is_passed_over(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk"}
+    assert served.call(server.url, body={"prompt": "Hi"}, headers=served.JSON | offer)[0] == 200
+
+
+def test_a_message_has_a_refusal_and_a_stream_may_decline_obfuscation(chat):
+    assert chat(max_tokens=1).choices[0].message.to_dict()["refusal"] is None
+    assert list(chat(max_tokens=1, stream=True, stream_options={"include_obfuscation": False}))
+    with pytest.raises(openai.BadRequestError, match="include_obfuscation"):
+        chat(max_tokens=1, stream=True, stream_options={"include_obfuscation": True})
+
+
+def test_a_fault_in_a_stream_is_its_last_event(complete, monkeypatch):
+    monkeypatch.setattr("jaxattn.server.choices.Choice.read", lambda _: 1 / 0)
+    with pytest.raises(openai.APIError, match="has a fault"):
+        list(complete(stream=True))

@@ -72,6 +72,14 @@ def test_what_outgrows_the_context_is_told_its_length(server, path, fields):
     assert "320 tokens" in body["error"]["message"]
 
 
+@pytest.mark.parametrize("prompt", [[1] * 321, [[1] * 321, "Hi"]], ids=["one", "several"])
+def test_no_text_is_worked_on_once_a_prompt_is_too_long(server, monkeypatch, prompt):
+    for name in ("encode", "decode"):
+        monkeypatch.setattr(served.TOKENIZER, name, None)
+    status, body = call(server.url, TEXT, {"prompt": prompt, "echo": True})
+    assert (status, body["error"]["code"]) == (400, "context_length_exceeded")
+
+
 def test_a_large_body_gets_a_413_before_its_end(server):
     for header, sent in (
         (("content-length", guard.MAX_BODY_BYTES + 1), b""),
@@ -84,6 +92,12 @@ def test_a_large_body_gets_a_413_before_its_end(server):
             connection.endheaders(sent)
             response = connection.getresponse()
             assert (response.status, "limit" in json.load(response)["error"]["message"]) == (413, True)
+
+
+def test_headers_that_never_end_get_a_400(server):
+    with served.connect(server.url) as connection:
+        connection.send(b"GET /health HTTP/1.1\r\nx: ".ljust(2**20 + 1, b"x"))
+        assert connection.sock.recv(12) == b"HTTP/1.1 400"
 
 
 def test_a_body_that_stalls_gets_a_408(server, monkeypatch):
