@@ -4,12 +4,11 @@ Gemma 2 adds a norm after each sublayer, soft caps and windows. Gemma 3 has QK-n
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
 from typing import Any
 
 from jaxattn.architectures import llama
 from jaxattn.architectures.family import Family, Key, Values, read_keys, write_keys
-from jaxattn.architectures.layout import Layout
 from jaxattn.errors import CheckpointError
 from jaxattn.model.config import GPTConfig
 from jaxattn.utils.settings import Settings
@@ -30,7 +29,6 @@ _FIRST = {"hidden_size": 3072, "intermediate_size": 24576, "num_hidden_layers": 
 _LATER = {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26}
 _LATER |= {"num_attention_heads": 8, "num_key_value_heads": 4}
 _TANH = "gelu_pytorch_tanh"
-_ACTIVATION = Key("hidden_activation", "activation", str, _TANH)
 _LOGIT_CAP = Key("final_logit_softcapping", "logit_soft_cap", float, None, nullable=True)
 _CAPS = _LOGIT_CAP, Key("attn_logit_softcapping", "attention_soft_cap", float, 50.0, nullable=True)
 _VISION_KEYS = ("mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index")
@@ -38,7 +36,7 @@ _VISION_KEYS = ("mm_tokens_per_image", "boi_token_index", "eoi_token_index", "im
 
 def _read_shared(settings: Settings, activation: str, **defaults: Any) -> Values:
     settings.take("cache_implementation", str, None)
-    settings.put("hidden_act", settings.take(_ACTIVATION.name, str, activation))
+    settings.put("hidden_act", settings.take("hidden_activation", str, activation))
     fields = llama.read_shared(settings, **_SHARED | defaults) | llama.read_attention_bias(settings)
     return fields | {"norm_unit_offset": True, "embedding_scale": max(fields["width"], 0) ** 0.5}
 
@@ -98,7 +96,7 @@ def _read_multimodal(settings: Settings) -> Values:
 
 def _write_gemma(config: GPTConfig) -> Values:
     values = llama.write_shared(config) | llama.write_attention_bias(config)
-    return values | {_ACTIVATION.name: values["hidden_act"]}
+    return values | {"hidden_activation": values["hidden_act"]}
 
 
 def _write_later(config: GPTConfig, *keys: Key) -> Values | None:
@@ -115,15 +113,11 @@ def _write_gemma3(config: GPTConfig) -> Values | None:
     return values and values | {"rope_local_base_freq": config.window_rope_theta or config.rope_theta}
 
 
-def _family(name: str, class_name: str, layout: Layout, *both_ways: Callable[..., Any]) -> Family:
-    read, write = both_ways
-    return Family(name, class_name, layout, read, write, bos_id=2, eos_id=1, tokenizer_class=_tokenizer_class)
-
-
 def _tokenizer_class(config: GPTConfig) -> str | None:
     return "GemmaTokenizer" if config.norm_unit_offset else None
 
 
+_family = functools.partial(Family, bos_id=2, eos_id=1, tokenizer_class=_tokenizer_class)
 GEMMA = _family("gemma", "GemmaForCausalLM", llama.LAYOUT, _read_gemma, _write_gemma)
 GEMMA2 = _family("gemma2", "Gemma2ForCausalLM", LAYOUT, _read_gemma2, lambda x: _write_later(x, *_CAPS))
 GEMMA3 = _family("gemma3_text", "Gemma3ForCausalLM", LAYOUT, _read_gemma3, _write_gemma3)

@@ -23,7 +23,7 @@ from pallas_kernels.common.contract import LEAST_PAGE, Options
 from pallas_kernels.common.varying import vary_together
 
 TILE = decode.MAX_QUERIES
-SHORT = 64  # tokens, up to which splitting the keys gains more than a forward kernel's larger tiles
+SHORT = 64  # tokens, up to which splitting the keys should gain more than larger tiles; an estimate
 
 
 @jax.tree_util.register_dataclass

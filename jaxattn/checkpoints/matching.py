@@ -38,9 +38,9 @@ class StateDict:
     def __init__(self, tensors: Mapping[str, StoredTensor], origin: str) -> None:
         self.origin = origin
         self._left: dict[str, tuple[str, StoredTensor]] = {}
-        self._no_text = [name for name in tensors if _OTHER_MODALITIES.intersection(name.split("."))]
+        self._no_text = {name for name in tensors if _OTHER_MODALITIES.intersection(name.split("."))}
         for name, tensor in tensors.items():
-            if _OTHER_MODALITIES.intersection(name.split(".")):
+            if name in self._no_text:
                 continue
             plain = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
             if plain in self._left:

@@ -88,7 +88,7 @@ class Runner:
         for array, value in zip(jax.tree.leaves(self._choices), jax.tree.leaves(row), strict=True):
             array[slot] = value
         self._is_plain[slot] = sampling.is_greedy and not has_habits
-        if request.cached_tokens or request.has_shared:  # a step enters only the pages that it writes
+        if request.has_shared:  # a step enters only the pages that it writes
             pages = np.zeros(self._sizes.most_pages, np.int32)
             pages[: len(request.pages)] = request.pages
             table = self._programs["pages"](self._cache.page_table, slot, pages)

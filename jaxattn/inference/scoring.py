@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from jaxattn.errors import InputError
 from jaxattn.hardware import current_hardware
 from jaxattn.inference import checks
+from jaxattn.inference.cache import power_of_two
 from jaxattn.inference.generation import Prompts
 from jaxattn.inference.sampling import logit_of
 from jaxattn.model.gpt import GPT
@@ -45,7 +46,7 @@ def score(model: GPT, sequences: Prompts) -> list[NDArray[np.float32]]:
     by_length = collections.defaultdict(list)
     for index, row in enumerate(rows):
         if len(row) > 1:
-            bucket = max(_SHORTEST, 1 << (len(row) - 2).bit_length())
+            bucket = max(_SHORTEST, power_of_two(len(row) - 1))
             by_length[min(bucket, model.config.context_length)].append(index)
 
     sent = []
