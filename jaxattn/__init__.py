@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from jaxattn.loss_scale import LossScaleState, scale_loss, with_loss_scale
     from jaxattn.model import GPT, GPTConfig
     from jaxattn.ops.bias import add_bias, bias_grad
+    from jaxattn.ops.grouped import grouped_matmul
 
     __version__: str
 
@@ -50,6 +51,7 @@ __all__ = [
     "flax_attention",
     "from_zigzag",
     "generate",
+    "grouped_matmul",
     "load",
     "load_tokenizer",
     "paged_attention",
@@ -67,6 +69,7 @@ __all__ = [
 _MODULES = {
     "attention.dot_product": ("dot_product_attention", "explain"),
     "ops.bias": ("add_bias", "bias_grad"),
+    "ops.grouped": ("grouped_matmul",),
     "checkpoints.conversion": ("load", "save"),
     "checkpoints.model_tokenizer": ("load_tokenizer",),
     "context_parallel": ("context_parallel_attention", "from_zigzag", "ring_attention", "to_zigzag"),

@@ -18,7 +18,7 @@ from jaxattn.attention.vjp import RESIDUAL_NAME
 from jaxattn.loss_scale import LossScaleState
 from jaxattn.model import GPT
 from jaxattn.model.backends import Context
-from jaxattn.model.block import Block, run_block
+from jaxattn.model.block import Block, Kept, run_block
 from jaxattn.model.layers import Residual
 from jaxattn.model.lora import is_factor
 from jaxattn.model.weights import named_weights, with_weights
@@ -183,7 +183,7 @@ class Learner:
             part, axis = weights[name], placement.sharded_axis(shapes[name].shape)
             return part if axis is None else jax.lax.all_gather(part, AXES, axis=axis, tiled=True)
 
-        def run_gathered(layer: int, block: Block, x: Residual, context: Context) -> tuple[Residual, None]:
+        def run_gathered(layer: int, block: Block, x: Residual, context: Context) -> tuple[Residual, Kept]:
             def run(x: Residual, context: Context) -> Residual:
                 whole = {name: gather(f"blocks.{layer}.{name}") for name in named_weights(block)}
                 x, _ = run_block(layer, with_weights(block, whole), x, context)
@@ -191,7 +191,7 @@ class Learner:
 
             if self.remat or (self.frozen and placement.fsdp):
                 run = jax.checkpoint(run, policy=_KEEP_ATTENTION if self.remat else _all_but_gathered)
-            return run(x, context), None
+            return run(x, context), Kept()
 
         outside = {name: gather(name) for name in weights if not name.startswith("blocks.")}
         model = with_weights(self.model, shapes | outside)

@@ -35,7 +35,11 @@ def slots(config: GPTConfig, stored: Iterable[str] | None = None) -> tuple[Slot,
         numbers = {part for name in stored for part in name.split(".") if part.isdecimal()}
         if config.num_layers > len(numbers) + 1:
             config = dataclasses.replace(
-                config, num_layers=len(numbers) + 1, window_layers=None, no_rope_layers=()
+                config,
+                num_layers=len(numbers) + 1,
+                window_layers=None,
+                no_rope_layers=(),
+                dense_layers=tuple(x for x in config.dense_layers if x <= len(numbers)),
             )
     return _traced_slots(config)
 

@@ -18,7 +18,7 @@ from pallas_kernels.common.varying import vary_together
 
 MAX_QUERIES = 16
 
-_LAYOUTS = (sharding.INPUTS, "b"), "b.h"
+_LAYOUTS = (sharding.INPUTS, "b", "bh"), "b.h"
 
 
 def decode_attention(
@@ -30,6 +30,7 @@ def decode_attention(
     scale: float | jax.Array | None = None,
     local_window_size: int | tuple[int, int] | None = None,
     logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
     implementation: str | None = None,
 ) -> Float[Array, "*batch queries heads dim"]:
     """Causal attention of each row's newest tokens, at a cost that follows `lengths`, not the cache's size.
@@ -45,6 +46,7 @@ def decode_attention(
         scale: 1 / sqrt(dim) by default.
         local_window_size: how many keys a query sees to the left of its own position, or (left, right).
         logits_soft_cap: the logits become `cap * tanh(logits / cap)`.
+        sinks: [heads], a logit for each head that joins the softmax and has no value.
         implementation: "hopper", "triton", "turing", "xla" or "auto". None takes JAXATTN_IMPLEMENTATION,
             else "auto".
 
@@ -61,6 +63,7 @@ def decode_attention(
         is_causal=True,
         local_window_size=local_window_size,
         logits_soft_cap=logits_soft_cap,
+        sinks=sinks,
     )
     inputs, options = call.inputs, call.options
     batch, queries = inputs.query.shape[:2]
@@ -80,8 +83,13 @@ def decode_attention(
     checked = arguments.lengths("lengths", lengths, batch, inputs.key.shape[1])
     reasons = refusals(inputs.query, inputs.key, options)
     family = dispatch.choose_among(reasons, implementation, options.hardware, inputs.query.dtype)
+    sinks = None if call.sinks is None else call.sinks[None]
     out = sharding.over_explicit_axes(
-        lambda *operands: _decode(family, options, *vary_together(operands)), *_LAYOUTS, inputs, checked
+        lambda *operands: _decode(family, options, *vary_together(operands)),
+        *_LAYOUTS,
+        inputs,
+        checked,
+        sinks,
     )
     return out.reshape(jnp.shape(query))
 
@@ -101,13 +109,17 @@ def decoder(family: str) -> Decoder:
 # Jitted, so a model traces and compiles the kernel once for all of its layers.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _decode(family: str, options: Options, inputs: Inputs, lengths: jax.Array) -> jax.Array:
-    def run(inputs: Inputs, lengths: jax.Array) -> jax.Array:
-        return decoder(family).decode(inputs.query, inputs.key, inputs.value, lengths, options)
+def _decode(
+    family: str, options: Options, inputs: Inputs, lengths: jax.Array, sinks: jax.Array | None
+) -> jax.Array:
+    def run(inputs: Inputs, lengths: jax.Array, sinks: jax.Array | None) -> jax.Array:
+        return decoder(family).decode(
+            *inputs[:3], lengths, options, None, None if sinks is None else sinks[0]
+        )
 
     if family == "xla":  # which XLA partitions by itself
-        return run(inputs, lengths)
-    return partitioning.over_auto_axes(run, *_LAYOUTS, inputs, lengths)
+        return run(inputs, lengths, sinks)
+    return partitioning.over_auto_axes(run, *_LAYOUTS, inputs, lengths, sinks)
 
 
 def refusing_derivatives(name: str) -> Callable[..., NoReturn]:

@@ -56,14 +56,18 @@ class PagedAttention(AttentionBackend):
 
     fuses_norms = False
 
+    def present(self, length: int) -> Array:
+        return (jnp.arange(length, dtype=jnp.int32) < self.requests.query_lengths.sum())[None]
+
     def attend(
-        self, query: Heads, key: Heads, value: Heads, cache: KeysAndValues, **options: Any
+        self, query: Heads, key: Heads | None, value: Heads | None, cache: KeysAndValues, **options: Any
     ) -> tuple[Heads, KeysAndValues]:
-        keys, values = (
-            old.at[self.pages, self.offsets].set(new[0], mode="drop", unique_indices=True)
-            for old, new in zip(cache, (key, value), strict=True)
+        at = self.pages, self.offsets
+        cache = tuple(
+            old if new is None else old.at[at].set(new[0], mode="drop", unique_indices=True)
+            for old, new in zip(cache, (key, value), strict=False)
         )
-        return attend_pages(query[0], keys, values, self.requests, **options)[None], (keys, values)
+        return attend_pages(query[0], cache[0], cache[-1], self.requests, **options)[None], cache
 
 
 def forward(
@@ -86,7 +90,8 @@ def forward(
     table = cache.page_table.at[slots, positions // page_size].set(pages, mode="drop")
     requests = Requests(table.at[rows[0]].get(mode="clip"), rows[1], rows[2], most_chunks)
     backend = PagedAttention(pages, positions % page_size, requests)
-    x, layers = gpt.forward(ids[None], positions[None], backend, cache=cache.layers)
+    x, kept = gpt.forward(ids[None], positions[None], backend, cache=cache.layers)
+    layers = [layer.cache for layer in kept]
     return jnp.pad(gpt.normalise(x)[0], ((0, budget - len(ids)), (0, 0))), Cache(layers, table)
 
 

@@ -14,6 +14,7 @@ from jaxattn.engine import programs
 from jaxattn.engine.programs import ON_DEVICE, Cache, Choices, Habits
 from jaxattn.engine.request import Request
 from jaxattn.engine.scheduler import Step, Work
+from jaxattn.inference.cache import cache_types
 from jaxattn.inference.loop import COMPILER_OPTIONS
 from jaxattn.inference.sampling import sampling_settings
 from jaxattn.model.gpt import GPT
@@ -58,8 +59,8 @@ class Runner:
         def zeros(dtype: Any, *shape: int) -> jax.Array:
             return jnp.zeros(shape, dtype, device=device)
 
-        shape = sizes.pages, sizes.page_size, config.kv_heads, config.head_size
-        layers = [(zeros(x.attention.dtype, *shape), zeros(x.attention.dtype, *shape)) for x in model.blocks]
+        types = list(cache_types(model, sizes.pages, sizes.page_size))
+        layers = jax.tree.map(lambda x: zeros(x.dtype, *x.shape), types)
         self._cache = Cache(layers, zeros(jnp.int32, sizes.slots, sizes.most_pages))
         self._newest = zeros(jnp.int32, sizes.slots)
         self._habits = Habits(*(zeros(x, sizes.slots, config.vocab_size) for x in (jnp.int32, jnp.float32)))

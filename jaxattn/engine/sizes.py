@@ -7,7 +7,7 @@ import jax
 from jaxattn.engine.runner import Sizes
 from jaxattn.errors import InputError
 from jaxattn.inference import checks
-from jaxattn.inference.cache import spare_bytes
+from jaxattn.inference.cache import spare_bytes, token_bytes
 from jaxattn.model.gpt import GPT
 from pallas_kernels.common.contract import LEAST_PAGE
 
@@ -66,7 +66,7 @@ def choose_sizes(
 
 def _default_tokens(model: GPT, on_cpu: bool, slots: int, budget: int) -> int:
     config = model.config
-    a_token = 2 * config.kv_heads * config.head_size * sum(x.attention.dtype.itemsize for x in model.blocks)
+    a_token = token_bytes(model)
     # A step holds a few arrays of logits, or a few of a block's activations.
     a_step = 4 * max(8 * slots * config.vocab_size, 4 * budget * (config.inner_width + config.width))
     room = _CPU_CACHE_BYTES if on_cpu else _CACHE_SHARE * (spare_bytes(jax.tree.leaves(model)) - a_step)

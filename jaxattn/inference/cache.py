@@ -17,7 +17,7 @@ from jaxattn.inference import checks
 from jaxattn.model.backends import AttentionBackend, Heads
 from jaxattn.model.gpt import GPT
 
-type KeysAndValues = tuple[Array, Array]  # of one layer
+type KeysAndValues = tuple[Array, ...]  # of one layer, as its `cache_shapes` lists them
 
 _SLOT_MULTIPLE = 8  # the kernels copy 8 slots at a time; any other count would be padded on each call
 _ASSUMED_SPARE = 8 * 2**30  # bytes, on a device that does not tell its memory, such as a CPU
@@ -30,7 +30,7 @@ class KVCache:
 
     Attributes:
         keys: For each layer, [batch, slots, kv_heads, head_dim]. Slots past a row's length hold anything.
-        values: Like `keys`.
+        values: Like `keys`. None where the keys are the values too; both, if the layer has none.
         lengths: int32 [batch], the tokens that each row was given. Lower one to forget its last tokens.
         size: The most tokens that a row can hold.
     """
@@ -47,8 +47,12 @@ class KVCache:
         batch = checks.whole_number("batch", batch, 1)
         size = min(checks.whole_number("size", size, 1), model.config.context_length)
         beside = model.final_norm.weight.get_value()
-        keys, values, lengths = _allocate(beside, _shape(model, batch, size), _dtypes(model))
-        return cls(keys, values, lengths, size)
+        layers, lengths = _allocate(beside, _types(model, batch, size), batch)
+        return cls(*_keys_and_values(layers), lengths, size)
+
+    @property
+    def _layers(self) -> list[KeysAndValues]:
+        return [tuple(x for x in pair if x is not None) for pair in zip(self.keys, self.values, strict=False)]
 
     @property
     def overflowed(self) -> Bool[Array, "batch"]:
@@ -69,17 +73,20 @@ class CachedAttention(AttentionBackend):
 
     fuses_norms = False
 
+    def present(self, length: int) -> Array:
+        return jnp.arange(length, dtype=jnp.int32) < self.counts[:, None]
+
     def attend(
-        self, query: Heads, key: Heads, value: Heads, cache: KeysAndValues, **options: Any
+        self, query: Heads, key: Heads | None, value: Heads | None, cache: KeysAndValues, **options: Any
     ) -> tuple[Heads, KeysAndValues]:
-        rows, steps = (jnp.arange(size, dtype=jnp.int32) for size in key.shape[:2])
+        rows, steps = (jnp.arange(size, dtype=jnp.int32) for size in query.shape[:2])
         first, end = (self.lengths - self.counts)[:, None], cache[0].shape[1]
         slots = steps + jnp.where(steps < self.counts[:, None], first, end)  # padding falls off the end
-        keys, values = (
-            old.at[rows[:, None], slots].set(new, mode="drop", unique_indices=True)
-            for old, new in zip(cache, (key, value), strict=True)
+        cache = tuple(
+            old if new is None else old.at[rows[:, None], slots].set(new, mode="drop", unique_indices=True)
+            for old, new in zip(cache, (key, value), strict=False)
         )
-        return self.read(query, keys, values, **options), (keys, values)
+        return self.read(query, cache[0], cache[-1], **options), cache
 
     def read(self, query: Heads, keys: Array, values: Array, **options: Any) -> Heads:
         """Attention to a cache that already holds the new tokens."""
@@ -101,27 +108,34 @@ def run_cached(
     model: GPT, tokens: Array, positions: Array, cache: KVCache, backend: CachedAttention, **options: Any
 ) -> tuple[Any, KVCache]:
     """`model.forward`, with the new keys and values in the cache. Its lengths are left to the caller."""
-    layers = list(zip(cache.keys, cache.values, strict=True))
-    x, layers = model.forward(tokens, positions, backend, cache=layers, **options)
-    keys, values = zip(*layers, strict=True)
+    x, kept = model.forward(tokens, positions, backend, cache=cache._layers, **options)
+    keys, values = _keys_and_values([layer.cache for layer in kept])
     return x, dataclasses.replace(cache, keys=keys, values=values)
 
 
 # `beside` is a weight: the cache is allocated on the model's devices, where it would otherwise be copied to.
 @functools.partial(jax.jit, static_argnums=(1, 2), keep_unused=True)
-def _allocate(
-    beside: Array, shape: tuple[int, ...], dtypes: tuple[jnp.dtype, ...]
-) -> tuple[tuple[Array, ...], tuple[Array, ...], Array]:
-    keys, values = (tuple(jax.lax.empty(shape, dtype) for dtype in dtypes) for _ in range(2))
-    return keys, values, jnp.zeros(shape[0], jnp.int32)
+def _allocate(beside: Array, types: Any, batch: int) -> tuple[list[KeysAndValues], Array]:
+    return jax.tree.map(lambda x: jax.lax.empty(x.shape, x.dtype), types), jnp.zeros(batch, jnp.int32)
 
 
-def _shape(model: GPT, batch: int, size: int) -> tuple[int, ...]:
-    return batch, size + -size % _SLOT_MULTIPLE, model.config.kv_heads, model.config.head_size
+def _keys_and_values(layers: list[KeysAndValues]) -> tuple[Any, Any]:
+    keys, values = zip(*((*layer, None, None)[:2] for layer in layers), strict=True)
+    return keys, values
 
 
-def _dtypes(model: GPT) -> tuple[jnp.dtype, ...]:
-    return tuple(block.attention.dtype for block in model.blocks)
+def _types(model: GPT, batch: int, size: int) -> tuple[tuple[jax.ShapeDtypeStruct, ...], ...]:
+    return cache_types(model, batch, size + -size % _SLOT_MULTIPLE)
+
+
+def cache_types(model: GPT, *leading: int) -> tuple[tuple[jax.ShapeDtypeStruct, ...], ...]:
+    """Of each layer's arrays."""
+    layers = (block.attention for block in model.blocks)
+    return tuple(tuple(jax.ShapeDtypeStruct((*leading, *s), x.dtype) for s in x.cache_shapes) for x in layers)
+
+
+def token_bytes(model: GPT) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache_types(model)))
 
 
 def power_of_two(at_least: int) -> int:
@@ -140,7 +154,7 @@ def spare_bytes(weights: list[Array]) -> int:
 def default_size(model: GPT, batch: int, needed: int, spare: int) -> int:
     """A size that most requests share, since each new one compiles: a power of two, where there is room."""
     config = model.config
-    a_slot = 2 * batch * config.kv_heads * config.head_size * sum(dtype.itemsize for dtype in _dtypes(model))
+    a_slot = batch * token_bytes(model)
     usual = power_of_two(spare // 16 // a_slot + 1) // 2
     size = min(max(usual, power_of_two(needed)), config.context_length)
     return size if size * a_slot <= spare // 2 else needed
@@ -165,8 +179,9 @@ def checked_cache(model: GPT, cache: KVCache, batch: int) -> KVCache:
             f"There are tokens for {batch} rows, and the cache's lengths are {lengths.dtype}"
             f"{list(lengths.shape)}. Use a cache of batch {batch}, with a whole number for each row."
         )
-    wanted = [(_shape(model, batch, cache.size), dtype) for dtype in _dtypes(model) * 2]
-    if [(x.shape, x.dtype) for x in arrays] != wanted or cache.size > model.config.context_length:
+    wanted = _keys_and_values(list(_types(model, batch, cache.size)))  # type: ignore[arg-type]
+    found = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (cache.keys, cache.values))
+    if tuple(map(tuple, found)) != wanted or cache.size > model.config.context_length:
         raise InputError(
             "The cache was made for another model, dtype or batch. Make one with KVCache.empty(model, ...)."
         )

@@ -13,13 +13,14 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.hardware import current_hardware
-from jaxattn.inference.cache import CachedAttention, KeysAndValues, KVCache, run_cached
+from jaxattn.inference.cache import CachedAttention, KVCache, run_cached
 from jaxattn.model.attention import Attention
 from jaxattn.model.backends import Context
-from jaxattn.model.block import MLP, Block, run_block
+from jaxattn.model.block import Block, Kept, run_block
 from jaxattn.model.config import FUSABLE_FIELDS, GPTConfig
 from jaxattn.model.gpt import GPT
 from jaxattn.model.layers import Linear, Norm, Residual
+from jaxattn.model.mlp import MLP
 from jaxattn.ops import asks_for_xla
 from pallas_kernels.matmul.matvec import layers, tiles
 from pallas_kernels.matmul.matvec.layers import Heads, Setting
@@ -66,12 +67,13 @@ class FusedStep:
 
     def run_block(
         self, layer: int, block: Block, x: Residual | KernelResidual, context: Context
-    ) -> tuple[Residual | KernelResidual, KeysAndValues]:
+    ) -> tuple[Residual | KernelResidual, Kept]:
         if not self.is_fused[layer]:
             return run_block(layer, block, self._plain(x), context)
         if isinstance(x, Residual):
             x = KernelResidual(_padded(x.added()[:, 0]))
         attention, mlp, setting = block.attention, block.mlp, self.setting
+        assert isinstance(mlp, MLP)
         heads = Heads(self.backend.lengths)
         if context.rotation is not None:
             cos, sin = (_padded(table[:, 0, 0]) for table in context.rotation)
@@ -88,7 +90,7 @@ class FusedStep:
         normed, weights = _normed(x, block.mlp_norm, mlp.dtype), _weights(mlp.up, mlp.down)
         inner = layers.activate(normed, weights, mlp.config.activation, mlp.config.gated_mlp, setting)
         reader = self.readers[layer + 1] if self.is_fused[layer + 1] else None
-        return self._add(x, inner, mlp.down, reader), (keys, values)
+        return self._add(x, inner, mlp.down, reader), Kept((keys, values))
 
     def logits(self, x: Residual | KernelResidual) -> Float[Array, "batch vocab"]:
         model = self.model

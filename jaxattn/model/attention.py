@@ -37,6 +37,11 @@ class Attention(nnx.Module):
         self.output = Linear(inner, width, bias=config.bias, dtype=stored, key=rngs.params(), std=std)
 
     @property
+    def cache_shapes(self) -> tuple[tuple[int, int], ...]:
+        """The heads and dim of what it caches: keys and values, or one array that is both, or nothing."""
+        return ((self.config.kv_heads, self.config.head_size),) * 2
+
+    @property
     def options(self) -> dict[str, Any]:
         """The keywords that every backend takes from this layer."""
         return {

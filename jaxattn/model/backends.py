@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.attention.dot_product import dot_product_attention
 from jaxattn.attention.packed import packed_attention
@@ -29,7 +29,19 @@ class AttentionBackend(abc.ABC):
     def attend(
         self, query: Heads, key: Heads, value: Heads, cache: LayerCache, **options: Any
     ) -> tuple[Heads, LayerCache]:
-        """The output, and the layer's updated cache. `options` are the layer's, such as its window."""
+        """The output, and the layer's updated cache. `options` are the layer's, such as its window.
+
+        A cache has the arrays of `Attention.cache_shapes`. With one, a `value` of None says that the keys
+        are the values too, and a `key` of None that nothing is new: the cache is an earlier layer's.
+        """
+
+    def present(self, length: int) -> Bool[Array, "batch length"] | None:
+        """Which positions hold a token, if some may be padding. Those go to no expert."""
+        return None
+
+    def rotation(self, config: GPTConfig, positions: Array) -> Rotation | None:
+        """RoPE's angles for this pass."""
+        return rotation_at(config, positions)
 
     def shard_key(self, key: Array | None) -> Array | None:
         """The key for dropout outside attention, which must differ between shards."""
@@ -48,7 +60,7 @@ class Context(NamedTuple):
     @classmethod
     def at(cls, config: GPTConfig, positions: Array, backend: AttentionBackend, **rest: Any) -> "Context":
         windowed = window_rotation_at(config, positions)
-        return cls(backend, rotation_at(config, positions), window_rotation=windowed, **rest)
+        return cls(backend, backend.rotation(config, positions), window_rotation=windowed, **rest)
 
 
 @jax.tree_util.register_dataclass

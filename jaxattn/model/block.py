@@ -1,52 +1,36 @@
 """The transformer block, and the loop over layers. Training, generation and the fp16 report all run these."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
-from jaxattn import ops
 from jaxattn.model import layers
 from jaxattn.model.attention import Attention
 from jaxattn.model.backends import AttentionBackend, Context, LayerCache
 from jaxattn.model.config import GPTConfig
-from jaxattn.model.layers import DeferredBias, Linear, Norm, Normed, Precision, Residual, Stream
+from jaxattn.model.experts import MixtureOfExperts
+from jaxattn.model.layers import DeferredBias, Norm, Normed, Residual
+from jaxattn.model.mlp import MLP
+from jaxattn.model.router import Routing
 
 
-class MLP(nnx.Module):
-    """In a gated MLP, the rows of `up` are the gate's and then the value's: one product serves both."""
+class Kept(NamedTuple):
+    """What a block leaves besides the residual stream."""
 
-    def __init__(
-        self, config: GPTConfig, precision: Precision, implementation: str | None, rngs: nnx.Rngs
-    ) -> None:
-        self.config, self.implementation = config, implementation
-        self.dtype, stored = precision
-        width, inner, bias = config.width, config.inner_width, config.has_mlp_bias
-        rows, std = 2 * inner if config.gated_mlp else inner, layers.residual_std(config)
-        self.up = Linear(width, rows, bias=bias, dtype=stored, key=rngs.params())
-        self.down = Linear(inner, width, bias=bias, dtype=stored, key=rngs.params(), std=std)
-
-    def __call__(self, x: Stream) -> DeferredBias:
-        config, implementation = self.config, self.implementation
-
-        def finish(down: Linear, up: DeferredBias) -> DeferredBias:
-            inner = ops.activate(
-                *up, config.activation, gated=config.gated_mlp, implementation=implementation
-            )
-            return layers.project(down, inner, implementation)
-
-        up = layers.project(self.up, x, implementation)
-        if getattr(self.down, "reads_input_little", False):  # that array is a fifth of a block's memory
-            return jax.checkpoint(finish, policy=jax.checkpoint_policies.dots_saveable)(self.down, up)
-        return finish(self.down, up)
+    cache: LayerCache = None
+    routing: Routing | None = None
 
 
 class Block(nnx.Module):
     """Two sublayers. The names of a sublayer's weights, norms included, start with its own."""
 
-    def __init__(self, config: GPTConfig, attention: Attention, mlp: MLP, param_dtype: jnp.dtype) -> None:
+    def __init__(
+        self, config: GPTConfig, attention: Attention, mlp: MLP | MixtureOfExperts, param_dtype: jnp.dtype
+    ) -> None:
         self.dropout, self.implementation = config.dropout, attention.implementation
 
         def norm(place: str) -> Norm | None:
@@ -60,18 +44,23 @@ class Block(nnx.Module):
         """Apart from the call, so that the first block, with no update to add, shares the others' trace."""
         return self._norm(self.attention_norm, x, self.attention.dtype, backend)
 
-    def __call__(self, x: Normed, context: Context) -> tuple[Residual, LayerCache]:
+    def __call__(self, x: Normed, context: Context) -> tuple[Residual, Kept]:
         attended, cache = self.attention_sublayer(x, context)
-        return self.mlp_sublayer(attended, context), cache
+        out, routing = self.mlp_sublayer(attended, context)
+        return out, Kept(cache, routing)
 
     def attention_sublayer(self, x: Normed, context: Context) -> tuple[Residual, LayerCache]:
         stream, normed = x
         update, cache = self.attention(normed, context)
         return self._residual(stream, update, self.attention_post_norm, context, key_index=1), cache
 
-    def mlp_sublayer(self, x: Residual, context: Context) -> Residual:
+    def mlp_sublayer(self, x: Residual, context: Context) -> tuple[Residual, Routing | None]:
         stream, normed = self._norm(self.mlp_norm, x, self.mlp.dtype, context.backend)
-        return self._residual(stream, self.mlp(normed), self.mlp_post_norm, context, key_index=2)
+        if isinstance(self.mlp, MixtureOfExperts):
+            update, routing = self.mlp(normed, context.backend.present(normed.shape[1]))
+        else:
+            update, routing = self.mlp(normed), None
+        return self._residual(stream, update, self.mlp_post_norm, context, key_index=2), routing
 
     def _norm(self, norm: Norm | None, x: Residual, dtype: jnp.dtype, backend: AttentionBackend) -> Normed:
         if norm is None:
@@ -94,24 +83,22 @@ class Block(nnx.Module):
 # A block is a pytree, so all blocks of one structure share these functions' traces and lowerings.
 _input_norm, _call = jax.jit(Block.input_norm), jax.jit(Block.__call__)
 
-type RunBlock[X] = Callable[[int, Block, X, Context], tuple[X, LayerCache]]
+type RunBlock[X] = Callable[[int, Block, X, Context], tuple[X, Kept]]
 
 
-def run_block(layer: int, block: Block, x: Residual, context: Context) -> tuple[Residual, LayerCache]:
+def run_block(layer: int, block: Block, x: Residual, context: Context) -> tuple[Residual, Kept]:
     return _call(block, _input_norm(block, x, context.backend), context)
 
 
-def run_layers[X](
-    blocks: Sequence[Block], x: X, context: Context, run: RunBlock[X]
-) -> tuple[X, list[LayerCache]]:
-    """Pass `x` through the blocks, and collect their caches. `context.cache`, if any, has one for each.
+def run_layers[X](blocks: Sequence[Block], x: X, context: Context, run: RunBlock[X]) -> tuple[X, list[Kept]]:
+    """Pass `x` through the blocks, and collect what they keep. `context.cache`, if any, has one for each.
 
     `run` is `run_block`, or stands in for it: to gather a block's weights first, or to use fused kernels.
     """
-    caches = []
+    kept = []
     for layer, block in enumerate(blocks):
         cache = None if context.cache is None else context.cache[layer]
         own = context._replace(cache=cache, dropout_rng=layers.subkey(context.dropout_rng, 1 + layer))
-        x, cache = run(layer, block, x, own)
-        caches.append(cache)
-    return x, caches
+        x, its = run(layer, block, x, own)
+        kept.append(its)
+    return x, kept

@@ -20,14 +20,22 @@ MAX_SIZE = 2**31 - 1
 _SIZES = (
     *("vocab_size", "context_length", "num_layers", "num_heads", "width"),
     *("num_kv_heads", "head_dim", "mlp_width", "sliding_window", "rope_original_context", "rope_dim"),
+    *("num_experts", "experts_per_token", "expert_width", "shared_expert_width"),
+    *("router_groups", "router_groups_per_token"),
 )
 _POSITIVE = (
     *("norm_eps", "attention_scale", "attention_soft_cap", "logit_soft_cap", "embedding_scale"),
     *("rope_theta", "rope_factor", "rope_low_freq_factor", "rope_high_freq_factor"),
     *("rope_beta_fast", "rope_beta_slow", "rope_attention_factor", "window_rope_theta"),
+    *("router_scale", "swiglu_limit"),
 )
 _RATES = ("dropout", "attention_dropout", "embedding_dropout")
 
+EXPERT_FIELDS = (
+    *("num_experts", "experts_per_token", "expert_width", "dense_layers", "swiglu_limit"),
+    *("shared_expert_width", "shared_expert_gate", "router_scores", "router_normalise", "router_scale"),
+    *("router_bias", "selection_bias", "router_groups", "router_groups_per_token"),
+)
 # The fields that packed attention and the fused decode step both handle, or that do not concern them. A
 # model that sets any other runs on the plain block, so a new field is safe before it is listed here.
 FUSABLE_FIELDS = (
@@ -38,6 +46,7 @@ FUSABLE_FIELDS = (
     *("rope_low_freq_factor", "rope_high_freq_factor", "rope_original_context"),
     *("rope_beta_fast", "rope_beta_slow", "rope_truncate", "rope_attention_factor", "embedding_scale"),
     *("dropout", "attention_dropout", "embedding_dropout", "bos_id", "eos_ids"),
+    *EXPERT_FIELDS,
 )
 # Those with which the logits are just the head's product.
 PLAIN_HEAD_FIELDS = (
@@ -83,6 +92,31 @@ class GPTConfig:
     """By default 4 * width."""
     gated_mlp: bool = False
     activation: Activation = "gelu_tanh"
+
+    num_experts: int | None = None
+    """The MLPs are mixtures of so many experts."""
+    experts_per_token: int = 2
+    expert_width: int | None = None
+    """By default mlp_width."""
+    dense_layers: tuple[int, ...] = ()
+    """The layers that keep a dense MLP."""
+    swiglu_limit: float | None = None
+    """As in gpt-oss: an expert's gate is at most this, and its value is clipped to it and raised by 1."""
+    shared_expert_width: int | None = None
+    """Of a dense MLP that every token also passes."""
+    shared_expert_gate: bool = False
+    """A sigmoid of the token weighs that MLP."""
+    router_scores: Literal["softmax", "sigmoid"] = "softmax"
+    router_normalise: bool = True
+    """The scores of a token's experts are divided by their sum."""
+    router_scale: float = 1.0
+    """And then multiplied by this."""
+    router_bias: bool = False
+    selection_bias: bool = False
+    """A bias on the scores that counts only for the choice, as in DeepSeek-V3."""
+    router_groups: int = 1
+    router_groups_per_token: int = 1
+    """The experts form equal groups, and a token chooses within its best few."""
 
     norm: Literal["layer", "rms"] = "layer"
     norm_eps: float = 1e-5
@@ -138,6 +172,7 @@ class GPTConfig:
         self._check_ranges()
         self._check_attention()
         self._check_rope()
+        self._check_experts()
 
     @property
     def kv_heads(self) -> int:
@@ -156,6 +191,10 @@ class GPTConfig:
         return self.mlp_width or 4 * self.width
 
     @property
+    def expert_inner_width(self) -> int:
+        return self.expert_width or self.inner_width
+
+    @property
     def has_qkv_bias(self) -> bool:
         return self.bias if self.qkv_bias is None else self.qkv_bias
 
@@ -170,6 +209,9 @@ class GPTConfig:
     @property
     def embedding_dropout_rate(self) -> float:
         return self.dropout if self.embedding_dropout is None else self.embedding_dropout
+
+    def has_experts(self, layer: int) -> bool:
+        return self.num_experts is not None and layer not in self.dense_layers
 
     def window_of(self, layer: int) -> int | None:
         return self.sliding_window if self.window_layers is None or layer in self.window_layers else None
@@ -235,13 +277,30 @@ class GPTConfig:
         for name in ("window_layers", "window_rope_theta"):
             if getattr(self, name) is not None and self.sliding_window is None:
                 raise InputError(f"{name} is set without a sliding_window. Set both, or neither.")
-        for name in ("window_layers", "no_rope_layers"):
+        for name in ("window_layers", "no_rope_layers", "dense_layers"):
             if outside := [layer for layer in getattr(self, name) or () if not 0 <= layer < self.num_layers]:
                 raise InputError(
                     f"{name} names layer {outside[0]}; the layers are 0 to {self.num_layers - 1}."
                 )
         if self.qk_norm_across_heads and not self.qk_norm:
             raise InputError("qk_norm_across_heads is set without qk_norm. Set both, or neither.")
+
+    def _check_experts(self) -> None:
+        if self.num_experts is None:
+            for name in (name for name in EXPERT_FIELDS if getattr(self, name) != getattr(GPTConfig, name)):
+                raise InputError(f"{name} is set, which needs num_experts.")
+            return
+        size, rest = divmod(self.num_experts, self.router_groups)
+        if rest or self.router_groups_per_token > self.router_groups or size < min(self.router_groups, 2):
+            raise InputError(
+                f"router_groups is {self.router_groups}; it must divide the {self.num_experts} experts into "
+                "groups of 2 or more, and be at least router_groups_per_token."
+            )
+        if self.experts_per_token > (choices := size * self.router_groups_per_token):
+            raise InputError(f"experts_per_token is {self.experts_per_token}, and there are {choices}.")
+        for name, needed in (("shared_expert_gate", "shared_expert_width"), ("swiglu_limit", "gated_mlp")):
+            if getattr(self, name) and not getattr(self, needed):
+                raise InputError(f"{name} is set, which needs {needed}.")
 
     def _check_rope(self) -> None:
         if self.rope_dim is not None and (self.rope_dim % 2 or self.rope_dim > self.head_size):

@@ -19,9 +19,11 @@ from jaxattn.errors import InputError
 from jaxattn.model import layers
 from jaxattn.model.attention import Attention
 from jaxattn.model.backends import AttentionBackend, Context, LayerCache, WholeSequence
-from jaxattn.model.block import MLP, Block, RunBlock, run_block, run_layers
+from jaxattn.model.block import Block, Kept, RunBlock, run_block, run_layers
 from jaxattn.model.config import PLAIN_HEAD_FIELDS, GPTConfig
+from jaxattn.model.experts import MixtureOfExperts
 from jaxattn.model.layers import Embedding, Linear, Norm, Precision, Residual, Stream
+from jaxattn.model.mlp import MLP
 
 Ids = Int[Array | np.ndarray, "batch length"]
 
@@ -80,7 +82,9 @@ class GPT(nnx.Module):
         def block(layer: int) -> Block:
             precision = self._precision(f"blocks.{layer}.attention")
             attention = Attention(config, layer, precision, implementation, rngs)
-            mlp = MLP(config, self._precision(f"blocks.{layer}.mlp"), implementation, rngs)
+            rest = self._precision(f"blocks.{layer}.mlp"), implementation, rngs
+            is_dense = not config.has_experts(layer)
+            mlp = MLP(config, config.inner_width, *rest) if is_dense else MixtureOfExperts(config, *rest)
             return Block(config, attention, mlp, self.param_dtype)
 
         learned = config.position_encoding == "learned"
@@ -138,7 +142,7 @@ class GPT(nnx.Module):
         cache: Sequence[LayerCache] | None = None,
         dropout_rng: Array | None = None,
         run: RunBlock[Any] = run_block,
-    ) -> tuple[Any, list[LayerCache]]:
+    ) -> tuple[Any, list[Kept]]:
         """The embeddings and the blocks, with no checks. Returns what `run_layers` does."""
         context = Context.at(self.config, positions, backend, cache=cache, dropout_rng=dropout_rng)
         key = backend.shard_key(layers.subkey(dropout_rng, 0))

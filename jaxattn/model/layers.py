@@ -63,7 +63,7 @@ def wide_if_fp16(dtype: DTypeLike) -> jnp.dtype:
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "dtype"))
-def _normal(key: Array, std: float, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+def normal(key: Array, std: float, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return (std * jax.random.normal(key, shape, jnp.float32)).astype(dtype)
 
 
@@ -83,7 +83,7 @@ class Linear(nnx.Module):
     def __init__(
         self, inputs: int, outputs: int, *, bias: bool, dtype: DTypeLike, key: Array, std: float = INIT_STD
     ) -> None:
-        self.weight = nnx.Param(_normal(key, std, (outputs, inputs), dtype))
+        self.weight = nnx.Param(normal(key, std, (outputs, inputs), dtype))
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
     def __call__(

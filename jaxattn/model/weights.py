@@ -70,7 +70,7 @@ def part_of(name: str) -> str:
 
 def stored_dtype(name: str, param_dtype: DTypeLike, float32_parts: Collection[str]) -> jnp.dtype:
     """Return the dtype in which `GPT` keeps a weight."""
-    if part_of(name) in float32_parts:
+    if part_of(name) in float32_parts or name.endswith(".selection_bias"):
         return jnp.dtype(jnp.float32)
     return wide_if_fp16(param_dtype) if is_norm(name) else jnp.dtype(param_dtype)
 

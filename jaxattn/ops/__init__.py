@@ -3,6 +3,16 @@
 from jaxattn.ops.activation import activate
 from jaxattn.ops.cross_entropy import cross_entropy
 from jaxattn.ops.dispatch import asks_for_xla
+from jaxattn.ops.grouped import Groups, grouped_product
 from jaxattn.ops.norm import add_and_norm, add_xla, norm_xla
 
-__all__ = ["activate", "add_and_norm", "add_xla", "asks_for_xla", "cross_entropy", "norm_xla"]
+__all__ = [
+    "Groups",
+    "activate",
+    "add_and_norm",
+    "add_xla",
+    "asks_for_xla",
+    "cross_entropy",
+    "grouped_product",
+    "norm_xla",
+]

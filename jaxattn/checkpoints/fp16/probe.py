@@ -16,7 +16,7 @@ from jaxtyping import Array
 from jaxattn.checkpoints.source import Progress, Source
 from jaxattn.errors import InputError
 from jaxattn.model.backends import Context, WholeSequence
-from jaxattn.model.block import Block, run_layers
+from jaxattn.model.block import Block, Kept, run_layers
 from jaxattn.model.gpt import GPT
 from jaxattn.model.layers import Linear, Residual
 from jaxattn.model.weights import abstract_model, part_of, stored_dtype
@@ -99,11 +99,11 @@ class _TwoPasses:
             half = half | {name: rows if kept else _rounded(rows)}
         return stream(exact), stream(half)
 
-    def run_block(self, layer: int, block: Block, streams: Streams, context: Context) -> tuple[Streams, None]:
+    def run_block(self, layer: int, block: Block, streams: Streams, context: Context) -> tuple[Streams, Kept]:
         self.progress("Probing fp16", layer / self.source.config.num_layers)
         for sublayer in ("attention", "mlp"):
             streams = self._run_part(layer, sublayer, streams, context)
-        return streams, None
+        return streams, Kept()
 
     def _run_part(self, layer: int, sublayer: str, streams: Streams, context: Context) -> Streams:
         part = f"blocks.{layer}.{sublayer}"
@@ -154,7 +154,7 @@ def _sublayer(block: Block, sublayer: str, stream: Array, context: Context) -> A
     if sublayer == "attention":
         normed = block.input_norm(Residual(stream), context.backend)
         return block.attention_sublayer(normed, context)[0].added()
-    return block.mlp_sublayer(Residual(stream), context).added()
+    return block.mlp_sublayer(Residual(stream), context)[0].added()
 
 
 _embed, _normalise, _logits = jax.jit(GPT.embed), jax.jit(GPT.normalise), jax.jit(GPT.logits)

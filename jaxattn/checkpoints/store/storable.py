@@ -10,10 +10,11 @@ from flax import nnx
 from jaxattn.checkpoints.formats.tensor import FLOATS
 from jaxattn.errors import InputError
 from jaxattn.model.attention import Attention
-from jaxattn.model.block import MLP
-from jaxattn.model.config import GPTConfig
+from jaxattn.model.config import EXPERT_FIELDS, GPTConfig
 from jaxattn.model.gpt import GPT
 from jaxattn.model.layers import Linear, Norm
+from jaxattn.model.mlp import MLP
+from jaxattn.model.router import Router
 from jaxattn.model.weights import abstract_model, named_weights
 from jaxattn.utils.terminal import quoted
 
@@ -56,6 +57,8 @@ def _arithmetic(model: GPT) -> dict[str, Any]:
             own = {"num_heads": layer.config.num_heads, "window": layer.window, "scale": layer.scale}
         elif isinstance(layer, MLP):
             own = {"activation": layer.config.activation}
+        elif isinstance(layer, Router):
+            own = {name: getattr(layer.config, name) for name in (*EXPERT_FIELDS, "activation")}
         elif isinstance(layer, Norm):
             own = {"centred": layer.centred, "eps": layer.eps}
         elif isinstance(layer, Linear):

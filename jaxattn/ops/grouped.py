@@ -1,0 +1,153 @@
+"""`grouped_matmul`, and the form of it in which the experts read the tokens' rows and add into them."""
+
+import functools
+import importlib
+from typing import Any, Literal, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from jaxattn.attention import arguments, dispatch
+from jaxattn.attention.sharding import split_mesh
+from jaxattn.errors import InputError
+from jaxattn.hardware import current_hardware
+from jaxattn.ops.derivatives import Operation
+from pallas_kernels.common.contract import Hardware
+from pallas_kernels.common.varying import vary_together
+from pallas_kernels.matmul import grouped
+from pallas_kernels.matmul.grouped import Family, Rows
+
+type Tokens = Literal["in", "out"] | None
+
+
+class Groups(NamedTuple):
+    """For the experts, a row is a pair of a token and one of its experts, and rows are sorted by expert."""
+
+    sizes: Int[Array, "groups"]
+    tokens: Int[Array, "rows"] | None = None
+    """Each row's token."""
+    rows: Int[Array, "tokens per_token"] | None = None
+    """Each token's rows."""
+
+
+class _Form(NamedTuple):
+    family: str
+    hardware: Hardware
+    transposed: bool
+    tokens: Tokens
+
+
+def grouped_matmul(
+    x: ArrayLike, weights: ArrayLike, group_sizes: arguments.Integers, *, implementation: str | None = None
+) -> Float[Array, "rows n"]:
+    """`jax.lax.ragged_dot`, at a cost that follows the rows: each group of rows times its own matrix.
+
+    Sums are float32, and the result has the dtype of `x`. It is differentiable in `x` and `weights`.
+
+    Args:
+        x: [rows, k], in float32, bfloat16 or float16.
+        weights: [groups, k, n], of the same dtype. The matrix of an empty group is not read.
+        group_sizes: [groups], how many consecutive rows each has. Later rows give 0. May be traced.
+        implementation: "hopper", "triton", "xla" or "auto".
+
+    Raises:
+        InputError: an argument is wrong.
+        UnsupportedError: the named implementation cannot take the call.
+    """
+    x, weights = arguments.float_array("x", x), arguments.float_array("weights", weights)
+    if x.ndim != 2 or weights.ndim != 3 or x.shape[1] != weights.shape[1] or x.dtype != weights.dtype:
+        raise InputError(
+            f"x is {x.dtype}{list(x.shape)} and weights {weights.dtype}{list(weights.shape)}; "
+            "pass [rows, k] and [groups, k, n], of one dtype."
+        )
+    if group_sizes is None:
+        raise InputError("group_sizes is None; pass [groups] integers, the number of rows in each group.")
+    sizes = arguments.saturated(arguments.integers("group_sizes", group_sizes, weights.shape[:1], "[groups]"))
+    if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(group_sizes)):
+        known = np.asarray(group_sizes, object)
+        if (known < 0).any() or known.sum() > len(x):
+            raise InputError(f"group_sizes must be 0 or more, and add up to at most the {len(x)} rows of x.")
+    if not (x.size and weights.size):
+        return jnp.zeros((len(x), weights.shape[2]), x.dtype)
+    groups = Groups(_within(sizes, len(x)))
+    return grouped_product(x, weights, groups, transposed=False, implementation=implementation)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _within(sizes: Array, rows: int) -> Array:
+    """Sizes on a device are clamped, since reading them would stall it. No sum may wrap around."""
+    sizes = jnp.clip(sizes, 0, rows)
+    ends = jax.lax.associative_scan(lambda a, b: a + jnp.minimum(b, rows - a), sizes)
+    return jnp.diff(ends, prepend=np.int32(0))
+
+
+def grouped_product(
+    x: Array,
+    weights: Array,
+    groups: Groups,
+    *,
+    transposed: bool,
+    tokens: Tokens = None,
+    implementation: str | None = None,
+) -> Array:
+    """With `tokens` "in", `x` has a row for each token. With "out" the result has: the sum of its rows.
+
+    `transposed` weights are [groups, n, k].
+    """
+    hardware = current_hardware(x, weights)
+    is_split = any(split_mesh(a, kind) for a in (x, weights) for kind in (AxisType.Auto, AxisType.Explicit))
+    reasons = {
+        name: grouped.refusal(name, weights, hardware)
+        or dispatch.device_refusal(name, hardware)
+        or ("the arrays lie on several devices, outside shard_map" if is_split else None)
+        for name in ("hopper", "triton")
+    }
+    family = dispatch.choose_among(reasons | {"xla": None}, implementation, hardware, x.dtype)
+    return _product(_Form(family, hardware, transposed, tokens), *vary_together((x, weights, groups)))
+
+
+def _kernels(form: _Form) -> Family:
+    return cast(Family, importlib.import_module(f"pallas_kernels.matmul.grouped.{form.family}"))
+
+
+def _summed(rows: Array, groups: Groups) -> Array:
+    """XLA makes one pass of it."""
+    assert groups.rows is not None
+    parts = (rows.at[index].get(mode="promise_in_bounds").astype(jnp.float32) for index in groups.rows.T)
+    return functools.reduce(jnp.add, parts).astype(rows.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _forward(form: _Form, x: Array, weights: Array, groups: Groups) -> Array:
+    rows = Rows(x, groups.tokens if form.tokens == "in" else None)
+    out = _kernels(form).product(rows, weights, groups.sizes, form.transposed, form.hardware)
+    return _summed(out, groups) if form.tokens == "out" else out
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _backward(form: _Form, x: Array, weights: Array, groups: Groups, d_out: Array) -> Any:
+    """XLA drops a gradient that nobody wants."""
+    mirrored: dict[Tokens, Tokens] = {"in": "out", "out": "in", None: None}
+    back = form._replace(transposed=not form.transposed, tokens=mirrored[form.tokens])
+    sides = [Rows(a, groups.tokens if f.tokens == "in" else None) for a, f in ((x, form), (d_out, back))]
+    left, right = reversed(sides) if form.transposed else sides
+    d_weights = _kernels(form).outer(left, right, groups.sizes, form.hardware)
+    return _forward(back, d_out, weights, groups), d_weights, None
+
+
+def _twin(form: _Form, x: Array, weights: Array, groups: Groups) -> Array:
+    rows = x[groups.tokens] if form.tokens == "in" else x
+    out = jax.lax.ragged_dot(rows, weights.mT if form.transposed else weights, groups.sizes)
+    return _summed(out, groups) if form.tokens == "out" else out
+
+
+_product = Operation(
+    value=_forward,
+    forward=lambda *arguments: (_forward(*arguments), None),
+    backward=lambda form, operands, _, d_out, wanted: _backward(form, *operands, d_out),
+    twin=_twin,
+)
