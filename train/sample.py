@@ -47,8 +47,10 @@ def sample_text(
     @functools.partial(jax.jit, compiler_options=compiler_options(config))
     def next_token(weights: Weights, window: jax.Array, last: jax.Array, index: jax.Array) -> jax.Array:
         trained = with_weights(model, weights)
+        positions = jnp.minimum(jnp.arange(window.shape[1]), last)[None]  # LongRoPE must not count padding
+        hidden = trained.hidden_states(window, positions=positions)
         # The model's vocabulary may be padded with ids that spell nothing.
-        logits = trained.logits(trained.hidden_states(window)[0, last])[: tokenizer.vocab_size]
+        logits = trained.logits(hidden[0, last])[: tokenizer.vocab_size]
         if config.temperature == 0:
             return jnp.argmax(logits)
         key = jax.random.fold_in(jax.random.key(config.seed), index)

@@ -67,6 +67,8 @@ class Key(NamedTuple):
 
     def write(self, config: GPTConfig) -> Any:
         value = getattr(config, self.resolved or self.field)
+        if isinstance(value, tuple):
+            return list(value)
         return _ACTIVATIONS[value][0] if self.field == "activation" else value
 
 

@@ -11,6 +11,7 @@ from jaxattn.utils.settings import Settings
 
 _FACTOR = Key("factor", "rope_factor", float)
 _ORIGINAL = Key("original_max_position_embeddings", "rope_original_context", int)
+_GAIN = Key("attention_factor", "rope_attention_factor", float, None)
 SCALINGS = {
     "linear": (_FACTOR,),
     "llama3": (
@@ -24,7 +25,14 @@ SCALINGS = {
         Key("beta_fast", "rope_beta_fast", float, 32.0),
         Key("beta_slow", "rope_beta_slow", float, 1.0),
         Key("truncate", "rope_truncate", bool, True),
-        Key("attention_factor", "rope_attention_factor", float, None),
+        _GAIN,
+        _ORIGINAL,
+    ),
+    "longrope": (
+        Key("short_factor", "rope_short_factors", list),
+        Key("long_factor", "rope_long_factors", list),
+        _FACTOR,
+        _GAIN,
         _ORIGINAL,
     ),
 }
@@ -53,7 +61,10 @@ def read(settings: Settings, model: Values, usual: float, scalings: Collection[s
     if kind == "default":
         rope.require("factor", 1)
     elif kind in scalings:
-        fields |= {"rope_scaling": kind} | read_keys(rope, SCALINGS[kind], **{_ORIGINAL.name: original})
+        defaults = {_ORIGINAL.name: original}
+        if kind == "longrope":
+            defaults[_FACTOR.name] = model["context_length"] / max(original, 1)
+        fields |= {"rope_scaling": kind} | read_keys(rope, SCALINGS[kind], **defaults)
     else:
         raise rope.unsupported("rope_type", kind, ("default", *scalings))
     if kind == "yarn" and math.isfinite(factor := fields["rope_factor"]):

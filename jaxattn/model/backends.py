@@ -11,7 +11,13 @@ from jaxattn.attention.dot_product import dot_product_attention
 from jaxattn.attention.packed import packed_attention
 from jaxattn.context_parallel import attend_shards
 from jaxattn.model.config import GPTConfig
-from jaxattn.model.rope import Rotation, rotation_at, window_rotation_at
+from jaxattn.model.rope import (
+    Rotation,
+    highest_in_document,
+    long_rotation_at,
+    rotation_at,
+    window_rotation_at,
+)
 
 type Heads = Float[Array, "batch length heads dim"]
 type LayerCache = Any  # whatever a backend keeps for one layer, such as its keys and values; else None
@@ -41,7 +47,13 @@ class AttentionBackend(abc.ABC):
 
     def rotation(self, config: GPTConfig, positions: Array) -> Rotation | None:
         """RoPE's angles for this pass."""
+        if config.rope_switch:
+            return long_rotation_at(config, positions, self.last_positions(positions))
         return rotation_at(config, positions)
+
+    def last_positions(self, positions: Array) -> Int[Array, "#batch #length"]:
+        """Where each token's sequence ends, which may be beyond this pass. Only LongRoPE asks."""
+        return positions.max(1, keepdims=True)
 
     def shard_key(self, key: Array | None) -> Array | None:
         """The key for dropout outside attention, which must differ between shards."""
@@ -74,6 +86,10 @@ class WholeSequence(AttentionBackend):
     def attend(self, query: Heads, key: Heads, value: Heads, cache: None, **options: Any) -> Any:
         return dot_product_attention(query, key, value, **self._options, **options), None
 
+    def last_positions(self, positions: Array) -> Array:
+        ids = self.segment_ids
+        return super().last_positions(positions) if ids is None else highest_in_document(positions, ids)
+
     @property
     def takes_packed(self) -> bool:
         """Whether `attend_packed` may stand in for `attend`. A subclass must say so itself."""
@@ -101,6 +117,14 @@ class ContextParallel(WholeSequence):
     def attend(self, query: Heads, key: Heads, value: Heads, cache: None, **options: Any) -> Any:
         options |= {"axis_name": self.context_axis, "batch_axis_name": self.batch_axis, **self._options}
         return attend_shards(query, key, value, strategy=self.strategy, layout=self.layout, **options), None
+
+    def last_positions(self, positions: Array) -> Array:
+        axis, length = self.context_axis, positions.shape[1]
+        if self.segment_ids is None:
+            return jax.lax.pmax(super().last_positions(positions), axis)
+        whole = jax.lax.all_gather((positions, self.segment_ids), axis, axis=1, tiled=True)
+        own = jax.lax.axis_index(axis) * length
+        return jax.lax.dynamic_slice_in_dim(highest_in_document(*whole), own, length, axis=1)
 
     @property
     def takes_packed(self) -> bool:

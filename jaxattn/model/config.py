@@ -45,6 +45,7 @@ FUSABLE_FIELDS = (
     *("tie_embeddings", "position_encoding", "rope_theta", "rope_scaling", "rope_factor"),
     *("rope_low_freq_factor", "rope_high_freq_factor", "rope_original_context"),
     *("rope_beta_fast", "rope_beta_slow", "rope_truncate", "rope_attention_factor", "embedding_scale"),
+    *("rope_short_factors", "rope_long_factors"),
     *("dropout", "attention_dropout", "embedding_dropout", "bos_id", "eos_ids"),
     *EXPERT_FIELDS,
 )
@@ -139,7 +140,7 @@ class GPTConfig:
 
     position_encoding: Literal["learned", "rope"] = "learned"
     rope_theta: float = 10000.0
-    rope_scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
+    rope_scaling: Literal["none", "linear", "llama3", "yarn", "longrope"] = "none"
     rope_factor: float = 1.0
     rope_low_freq_factor: float = 1.0
     rope_high_freq_factor: float = 4.0
@@ -149,7 +150,11 @@ class GPTConfig:
     rope_truncate: bool = True
     """YaRN's ramp starts and ends at a whole pair."""
     rope_attention_factor: float | None = None
-    """YaRN's factor on queries and on keys; by default 1 + 0.1 ln(rope_factor)."""
+    """On queries and on keys, under YaRN and LongRoPE; by default it follows from rope_factor."""
+    rope_short_factors: tuple[float, ...] = ()
+    """LongRoPE divides each pair's frequency by its own, in a sequence within rope_original_context."""
+    rope_long_factors: tuple[float, ...] = ()
+    """And by these for all tokens of a longer sequence."""
     rope_dim: int | None = None
     """RoPE turns only so many leading values of a head; by default all."""
     no_rope_layers: tuple[int, ...] = ()
@@ -172,6 +177,7 @@ class GPTConfig:
         self._check_ranges()
         self._check_attention()
         self._check_rope()
+        self._check_longrope()
         self._check_experts()
 
     @property
@@ -185,6 +191,11 @@ class GPTConfig:
     @property
     def rope_size(self) -> int:
         return self.rope_dim or self.head_size
+
+    @property
+    def rope_switch(self) -> int | None:
+        """Under LongRoPE, the most tokens of a sequence that takes the short factors."""
+        return self.rope_original_context if self.rope_scaling == "longrope" else None
 
     @property
     def inner_width(self) -> int:
@@ -326,6 +337,18 @@ class GPTConfig:
                 f"rope_high_freq_factor {self.rope_high_freq_factor}."
             )
 
+    def _check_longrope(self) -> None:
+        for name in ("rope_short_factors", "rope_long_factors"):
+            factors, pairs = getattr(self, name), self.rope_size // 2
+            if factors and not self.rope_switch:
+                raise InputError(f"{name} is set, which needs rope_scaling 'longrope'.")
+            if self.rope_switch and (len(factors) != pairs or not all(0 < x < math.inf for x in factors)):
+                raise InputError(
+                    f"{name} is {factors!r:.80}; LongRoPE needs {pairs} positive numbers, one for each pair."
+                )
+        if self.rope_switch == 1:
+            raise InputError("rope_original_context is 1; LongRoPE needs at least 2.")
+
 
 def _plain(value: Any) -> Any:
     """A NumPy or JAX scalar as Python's."""
@@ -334,6 +357,10 @@ def _plain(value: Any) -> Any:
 
 def _is_integer(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float) or (_is_integer(value) and abs(value) < 2**64)
 
 
 def _typed(name: str, value: Any, kind: Any) -> Any:
@@ -345,15 +372,17 @@ def _typed(name: str, value: Any, kind: Any) -> Any:
         fits, wanted = value in typing.get_args(kind), f"one of {', '.join(typing.get_args(kind))}"
         kind = str
     elif typing.get_origin(kind) is tuple:
-        if isinstance(value, list | tuple) and all(_is_integer(_plain(x)) for x in value):
-            return tuple(map(int, value))
-        fits, wanted = False, "a list of whole numbers"
+        item = typing.get_args(kind)[0]
+        is_item, items = (_is_integer, "whole numbers") if item is int else (_is_number, "numbers")
+        if isinstance(value, list | tuple) and all(is_item(_plain(x)) for x in value):
+            return tuple(map(item, value))
+        fits, wanted = False, f"a list of {items}"
     elif kind is bool:
         fits, wanted = isinstance(value, bool), "true or false"
     elif kind is int:
         fits, wanted = _is_integer(value), "a whole number"
     else:
-        fits, wanted = isinstance(value, float) or (_is_integer(value) and abs(value) < 2**64), "a number"
+        fits, wanted = _is_number(value), "a number"
     if not fits:
         raise InputError(f"{name} is {value!r:.80}; it must be {wanted}.")
     return kind(value)

@@ -24,6 +24,7 @@ from jaxattn.model.config import PLAIN_HEAD_FIELDS, GPTConfig
 from jaxattn.model.experts import MixtureOfExperts
 from jaxattn.model.layers import Embedding, Linear, Norm, Precision, Residual, Stream
 from jaxattn.model.mlp import MLP
+from jaxattn.model.rope import highest_in_document
 
 Ids = Int[Array | np.ndarray, "batch length"]
 
@@ -107,6 +108,7 @@ class GPT(nnx.Module):
         Args:
             tokens: Token ids, [batch, length].
             positions: Each token's position, [batch, length] or [1, length]; by default 0, 1, 2...
+                Under LongRoPE a document's highest one chooses its factors, so give padding a low one.
             segment_ids: Only tokens with equal ids see each other, as in packed documents.
             dropout_rng: A key turns dropout on.
         """
@@ -125,9 +127,11 @@ class GPT(nnx.Module):
     ) -> Stream:
         """Everything before the head, the final norm included. The arguments are those of a call."""
         tokens = _checked_ids("tokens", tokens, self.config.vocab_size)
-        positions = self._checked_positions(positions, tokens.shape)
+        is_counted, positions = positions is None, self._checked_positions(positions, tokens.shape)
         if segment_ids is not None:  # here, since the blocks' jit would wrap large ids around
             segment_ids = arguments.integers("segment_ids", segment_ids, tokens.shape, "[batch, length]")
+            if is_counted and self.config.rope_switch:  # or the documents before it would make one long
+                positions += highest_in_document(-positions, segment_ids)
         if dropout_rng is not None:
             dropout_rng = arguments.dropout_key(dropout_rng)
         backend = WholeSequence(segment_ids, self.backward)

@@ -1,8 +1,11 @@
 """Rotary position encoding. Value i of a head is paired with value i + rope_size / 2."""
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -34,9 +37,11 @@ def frequencies(config: GPTConfig) -> Float[np.ndarray, "pairs"]:
     return (1 - unscaled_share) * plain / config.rope_factor + unscaled_share * plain
 
 
-def _plain_frequencies(theta: float, size: int) -> Float[np.ndarray, "pairs"]:
+def _plain_frequencies(
+    theta: float, size: int, factors: Sequence[float] = (1,)
+) -> Float[np.ndarray, "pairs"]:
     exponents = np.arange(0, size, 2, dtype=np.float32) / size
-    return 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+    return 1 / (np.array(factors, np.float32) * (theta ** exponents.astype(np.float64)).astype(np.float32))
 
 
 def _yarn_ramp(config: GPTConfig) -> Float[np.ndarray, "pairs"]:
@@ -57,6 +62,7 @@ def yarn_gain(factor: float, weight: float = 1.0) -> float:
 
 
 def rotation_at(config: GPTConfig, positions: Int[Array, "#batch length"]) -> Rotation | None:
+    """For every scaling but LongRoPE."""
     if config.position_encoding != "rope":
         return None
     rotation = _rotation(frequencies(config), positions)
@@ -66,13 +72,34 @@ def rotation_at(config: GPTConfig, positions: Int[Array, "#batch length"]) -> Ro
     return Rotation(gain * rotation.cos, gain * rotation.sin)
 
 
+def long_rotation_at(
+    config: GPTConfig, positions: Int[Array, "#batch length"], lasts: Int[Array, "#batch #length"]
+) -> Rotation:
+    """LongRoPE. `lasts` has the last position of each token's sequence, which chooses its factors."""
+    original = config.rope_original_context
+    short, long = (
+        _plain_frequencies(config.rope_theta, config.rope_size, factors)
+        for factors in (config.rope_short_factors, config.rope_long_factors)
+    )
+    rotation = _rotation(jnp.where(lasts[:, :, None, None] < original, short, long), positions)
+    gain = config.rope_attention_factor or math.sqrt(1 + math.log(max(config.rope_factor, 1), original))
+    return Rotation(gain * rotation.cos, gain * rotation.sin)
+
+
+def highest_in_document(values: Int[Array, "#batch length"], ids: Int[Array, "batch length"]) -> Array:
+    """For each token, the highest value among those of its row with its segment id, wherever they lie."""
+    ordered, values = jax.lax.sort((ids, jnp.broadcast_to(values, ids.shape)), num_keys=2)
+    ends = jax.vmap(functools.partial(jnp.searchsorted, side="right"))(ordered, ids)
+    return jnp.take_along_axis(values, ends - 1, axis=1)
+
+
 def window_rotation_at(config: GPTConfig, positions: Int[Array, "#batch length"]) -> Rotation | None:
     """For the layers with a window, if they have one of their own."""
     theta = config.window_rope_theta
     return None if theta is None else _rotation(_plain_frequencies(theta, config.rope_size), positions)
 
 
-def _rotation(per_position: np.ndarray, positions: Array) -> Rotation:
+def _rotation(per_position: np.ndarray | Array, positions: Array) -> Rotation:
     angles = positions.astype(jnp.float32)[:, :, None, None] * per_position
     return Rotation(jnp.cos(angles), jnp.sin(angles))
 

@@ -17,7 +17,7 @@ LLAMA, GPT2, QWEN, TITAN = "llama3_rope_tied", "gpt2_bf16_safetensors", "qwen2_q
 @pytest.mark.parametrize(
     ("case", "changes", "named"),
     [
-        (LLAMA, {"rope_parameters": {"rope_type": "longrope", "factor": 4.0}}, "longrope"),
+        (LLAMA, {"rope_parameters": {"rope_type": "longrope", "factor": 4.0}}, "short_factor"),
         (LLAMA, {"rope_parameters": DROP, "rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         (LLAMA, {"rope_parameters": {"rope_type": "linear"}}, "factor"),
         (LLAMA, {"rope_parameters": {"mrope_section": [2, 2, 2]}}, "mrope_section"),

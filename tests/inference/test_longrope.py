@@ -1,0 +1,99 @@
+"""LongRoPE, against a Phi-3 that transformers wrote. Its original context is 24 tokens."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import jaxattn
+from jaxattn import architectures
+from jaxattn.cli.export import main as export_main
+from jaxattn.model.backends import ContextParallel, WholeSequence
+from jaxattn.utils.settings import Settings
+
+SOURCE = Path(__file__).with_name("longrope") / "model"
+IDS, SHORT, LONG = map(np.load(SOURCE.with_name("expected.npz")).get, ("ids", "short", "long"))
+VALUES = json.loads((SOURCE / "config.json").read_text())
+FACTORS = {key: VALUES["rope_parameters"][key] for key in ("short_factor", "long_factor")}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return jaxattn.load(SOURCE, dtype="float32")
+
+
+def config_of(values):
+    return architectures.read_config(Settings(values, "it"))[0]
+
+
+def assert_close(ours, theirs):
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-4)
+
+
+def test_each_row_has_transformers_logits_on_its_own_side_of_the_switch(model):
+    assert np.abs(LONG[:, :24] - SHORT).max() > 1
+    positions = np.minimum(np.arange(28), [[23], [24]])
+    short, long = jax.jit(lambda model: model(IDS, positions=positions))(model)
+    assert_close(short[:24], SHORT[0])
+    assert_close(long[:25], LONG[1])
+
+
+def test_a_packed_document_has_the_factors_of_its_own_length(model):
+    tokens, ids = np.r_[IDS[0, :25], IDS[1, :24], 0, 0], np.repeat([2**31 - 1, -5, 0], [25, 24, 2])
+    (logits,) = jax.jit(lambda model: model(tokens[None], segment_ids=ids[None]))(model)
+    assert_close(logits[:49], np.r_[LONG[0], SHORT[1]])
+
+
+@pytest.mark.parametrize("ids", [None, np.array([[3] * 5 + [1] * 20 + [3] * 7, [0] * 12 + [1] * 20])])
+def test_shards_turn_as_the_whole_sequence_does(model, ids):
+    positions, spec = np.array([range(32), [*range(12), *range(20)]]), P("data", "context")
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("data", "context"))
+    options = {"batch_axis": "data", "context_axis": "context", "strategy": "ring", "layout": "contiguous"}
+
+    def on_shard(positions, ids):
+        return ContextParallel(ids, **options).rotation(model.config, positions)
+
+    sharded = jax.jit(jax.shard_map(on_shard, mesh=mesh, in_specs=spec, out_specs=spec))(positions, ids)
+    assert_close(sharded, jax.jit(lambda x: WholeSequence(ids).rotation(model.config, x))(positions))
+
+
+@pytest.mark.parametrize("name", ["longrope", "su", "yarn"])
+def test_microsofts_spellings_give_the_same_model(model, name):
+    older = {"rope_parameters": None, "rope_theta": 100, "partial_rotary_factor": 0.75}
+    assert config_of(VALUES | older | {"rope_scaling": FACTORS | {"type": name}}) == model.config
+
+
+@pytest.mark.parametrize(
+    "changes", [{"rope_factor": 9.0}, {"rope_attention_factor": 1.5}, {"rope_dim": None, "head_dim": 6}]
+)
+def test_other_gains_and_families_are_exported(model, changes):
+    config = dataclasses.replace(model.config, **changes)
+    assert architectures.changed_arithmetic(config, config_of(architectures.to_transformers(config)[0])) == []
+
+
+def test_the_export_is_the_same_model(model, tmp_path):
+    """tests/checkpoints/cases/check_exports.py puts what is left here to transformers."""
+    export_main([str(SOURCE), str(tmp_path / "exported")])
+    values = json.loads((tmp_path / "exported/config.json").read_text())
+    assert values["rope_scaling"] == FACTORS | {"type": "longrope"}
+    assert architectures.changed_arithmetic(model.config, config_of(values)) == []
+    np.savez(tmp_path / "jaxattn_answer.npz", input_ids=IDS[:, :25], logits=LONG)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rope_long_factors": (1, 2)}, "needs 3 positive numbers"),
+        ({"rope_short_factors": (1, 0, 2)}, "needs 3 positive numbers"),
+        ({"rope_short_factors": (1, "2", 3)}, "a list of numbers"),
+        ({"rope_scaling": "linear"}, "needs rope_scaling 'longrope'"),
+        ({"rope_original_context": 1}, "at least 2"),
+    ],
+)
+def test_wrong_factors_are_refused(model, changes, message):
+    with pytest.raises(jaxattn.InputError, match=message):
+        dataclasses.replace(model.config, **changes)
