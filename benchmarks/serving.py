@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import json
-import math
 import subprocess
 import sys
 import tempfile
@@ -155,12 +154,7 @@ def measure(options: Options, engine: jaxattn.Engine, start: float, url: str | N
         shares = [spent / through_http(url, prompts(), answers, stream=stream) for stream in (False, True)]
         print("Through HTTP, whole answers reach {:.0%} of that rate, and streams {:.0%}.".format(*shares))
     if options.profile:
-        kernels = collections.defaultdict(list)
-        for event in timing.jax_trace(seconds):
-            kernels[event.name].append(event.seconds)
-        print(f"{math.fsum(map(sum, kernels.values())):.3f} s of kernels, in a run of {spent:.3f} s")
-        for name, each in sorted(kernels.items(), key=lambda item: -sum(item[1]))[:40]:
-            print(f"{sum(each) * 1e3:9.1f} ms {len(each):7} x {np.mean(each) * 1e6:7.1f} us  {name[:80]}")
+        print(f"In a run of {spent:.3f} s:\n{timing.by_kernel(timing.jax_trace(seconds))}")
 
 
 if __name__ == "__main__":

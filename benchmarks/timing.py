@@ -89,3 +89,15 @@ def jax_trace(run: Callable[[], object]) -> list[Event]:
         if line.name.startswith("Stream")
         for event in line.events
     ]
+
+
+def by_kernel(events: Iterable[Event]) -> str:
+    """The kernels that take longest, with their launches."""
+    kernels = collections.defaultdict(list)
+    for event in events:
+        kernels[event.name].append(event.seconds)
+    lines = [
+        f"{sum(each) * 1e3:9.1f} ms {len(each):7} x {statistics.mean(each) * 1e6:7.1f} us  {name[:80]}"
+        for name, each in sorted(kernels.items(), key=lambda item: -sum(item[1]))[:40]
+    ]
+    return "\n".join([f"{math.fsum(map(sum, kernels.values())) * 1e3:9.1f} ms of kernels", *lines])

@@ -105,6 +105,8 @@ class TrainConfig:
     """Decides the first weights, the batches and dropout."""
     deterministic: bool = False
     """Repeat bit for bit on the same GPUs and software, at some cost in speed. A CPU always does."""
+    balance_weight: float | None = None
+    """Of the loss that spreads tokens over a mixture's experts. By default 0.01, and 0 under LoRA."""
 
     batch_size: int = 16
     """Sequences in one optimizer step."""
@@ -193,6 +195,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "keep_checkpoints": _SIZE,
     "sample_tokens": _COUNT,
     "temperature": _AMOUNT,
+    "balance_weight": _AMOUNT,
     "optimizer.learning_rate": _AMOUNT,
     "optimizer.warmup_steps": _COUNT,
     "optimizer.decay_steps": _SIZE,

@@ -169,6 +169,7 @@ def prepare(config: TrainConfig) -> Job:
             placement=placement if mesh.size > 1 or config.remat else None,
             remat=config.remat,
             sparse_targets=corpus.has_chats or base is not None,  # its smaller chunks save LoRA's memory too
+            balance_weight=0.01 * (base is None) if config.balance_weight is None else config.balance_weight,
         ),
         source=source,
         base=base,

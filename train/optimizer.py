@@ -76,4 +76,4 @@ def _adamw_state(opt_state: Any) -> Any:
 
 
 def _matrices(weights: Weights) -> dict[str, bool]:
-    return {name: weight.ndim >= 2 for name, weight in weights.items()}
+    return {name: weight.ndim >= 2 and not name.endswith(".bias") for name, weight in weights.items()}

@@ -17,13 +17,14 @@ from jax.sharding import PartitionSpec as P
 from jaxattn.attention.vjp import RESIDUAL_NAME
 from jaxattn.loss_scale import LossScaleState
 from jaxattn.model import GPT
-from jaxattn.model.backends import Context
+from jaxattn.model.backends import Context, WholeSequence
 from jaxattn.model.block import Block, Kept, run_block
 from jaxattn.model.layers import Residual
 from jaxattn.model.lora import is_factor
 from jaxattn.model.weights import named_weights, with_weights
 from pallas_kernels.common.varying import vary_like
 
+from .balance import Balance
 from .data.batches import IGNORED, Batch
 from .distributed.mesh import AXES
 from .distributed.placement import BATCH_SPEC, Placement
@@ -47,6 +48,11 @@ class TrainState(NamedTuple):
         return (self.frozen or {}) | self.weights
 
 
+class Losses(NamedTuple):
+    cross_entropy: jax.Array
+    balance: Balance | None
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Learner:
     """The model, the optimizer and the mesh: all that stays the same from step to step."""
@@ -62,6 +68,7 @@ class Learner:
     """Keep only each block's input and attention's out and lse. It needs a placement, if on one device."""
     sparse_targets: bool = False
     """Many targets are ignored, as in chats."""
+    balance_weight: float = 0.0
 
     @functools.cached_property
     def trained(self) -> Weights:
@@ -78,7 +85,7 @@ class Learner:
     ) -> tuple[TrainState, dict[str, jax.Array]]:
         scale = state.opt_state.scale if isinstance(state.opt_state, LossScaleState) else None
         readable = state.whole | (state.copies or {})
-        loss, grads = self.loss_and_grads(readable, batch, jax.random.fold_in(run_key, step), scale)
+        losses, grads = self.losses_and_grads(readable, batch, jax.random.fold_in(run_key, step), scale)
         with jax.named_scope("optimizer"):
             norm = global_norm(grads) if scale is None else global_norm(grads) / scale
             updates, opt_state = self.optimizer.update(
@@ -87,10 +94,12 @@ class Learner:
             weights: Any = optax.apply_updates(state.weights, updates)
             copies = None if state.copies is None else self.copies_of(weights)
         metrics = {
-            "loss": loss,
+            "loss": losses.cross_entropy,
             "grad_norm": norm,
             "learning_rate": jnp.asarray(self.schedule(applied_steps(state.opt_state))),
         }
+        if losses.balance is not None:
+            metrics |= losses.balance.metrics()
         if isinstance(opt_state, LossScaleState):
             metrics |= {"loss_scale": state.opt_state.scale, "skipped": opt_state.skipped}
         return TrainState(weights, opt_state, copies, state.frozen), metrics
@@ -104,26 +113,26 @@ class Learner:
     def evaluate(self, weights: Weights, batch: Batch) -> tuple[jax.Array, jax.Array]:
         """The summed loss without dropout, and the count of targets."""
         if self.placement is None:
-            return self._loss_sum(weights, batch, None), _count(batch)
+            return self._losses(weights, batch, None).cross_entropy, _count(batch)
 
         def on_shard(weights: Weights, batch: Batch) -> jax.Array:
-            return jax.lax.psum(self._loss_sum(weights, batch, None), AXES)
+            return jax.lax.psum(self._losses(weights, batch, None).cross_entropy, AXES)
 
         in_specs = (self._weight_specs, BATCH_SPEC)
         sharded = jax.shard_map(on_shard, mesh=self.placement.mesh, in_specs=in_specs, out_specs=P())
         return sharded(weights, batch), _count(batch)
 
-    def loss_and_grads(
+    def losses_and_grads(
         self, weights: Weights, batch: Batch, key: jax.Array, scale: jax.Array | None = None
-    ) -> tuple[jax.Array, Weights]:
-        """Return the mean loss, and its float32 gradient times `scale`."""
+    ) -> tuple[Losses, Weights]:
+        """Return the mean losses, and their float32 gradient times `scale`."""
         count = jnp.maximum(_count(batch), 1).astype(jnp.float32)
         if self.placement is None:
             return self._local_loss_and_grads(weights, batch, key, count, scale)
         specs = {name: self._weight_specs[name] for name in self.trained}
         replicated = [name for name, spec in specs.items() if spec == P()]
 
-        def on_shard(weights: Weights, *rest: Any) -> tuple[jax.Array, Weights]:
+        def on_shard(weights: Weights, *rest: Any) -> tuple[Losses, Weights]:
             # Left to JAX, gradients would be summed over devices in 16 bits, and once for each microbatch.
             own = jax.lax.pcast({name: weights[name] for name in replicated}, AXES, to="varying")
             loss, grads = self._local_loss_and_grads(weights | own, *rest)
@@ -136,17 +145,22 @@ class Learner:
 
     def _local_loss_and_grads(
         self, weights: Weights, batch: Batch, key: jax.Array, count: jax.Array, scale: jax.Array | None
-    ) -> tuple[jax.Array, Weights]:
+    ) -> tuple[Losses, Weights]:
         """What this device's tokens add to the loss and to its gradient."""
         scale_or_one = 1.0 if scale is None else scale
         trained = {name: weights[name] for name in self.trained}
 
-        def loss_sum(trained: Weights, part: Batch, key: jax.Array) -> jax.Array:
-            return self._loss_sum(weights | trained, part, key, scale_or_one / count)
+        def objective(trained: Weights, part: Batch, key: jax.Array) -> tuple[jax.Array, Losses]:
+            total, balance = self._losses(weights | trained, part, key, scale_or_one / count)
+            mean = total / scale_or_one
+            if balance is not None:
+                balance = balance._replace(loss=balance.loss / self.accumulation_steps)
+                total += scale_or_one * self.balance_weight * balance.loss
+            return total, Losses(mean, balance)
 
-        def of_microbatch(part: Batch, key: jax.Array) -> tuple[jax.Array, Weights]:
-            loss, grads = jax.value_and_grad(loss_sum)(trained, part, key)
-            return loss / scale_or_one, widened(grads)
+        def of_microbatch(part: Batch, key: jax.Array) -> tuple[Losses, Weights]:
+            grads, losses = jax.grad(objective, has_aux=True)(trained, part, key)
+            return losses, widened(grads)
 
         if self.accumulation_steps == 1:
             return of_microbatch(batch, key)
@@ -157,26 +171,34 @@ class Learner:
         # Each microbatch takes every n-th sequence, so it holds the same ones on any mesh.
         n = self.accumulation_steps
         parts = jax.tree.map(lambda rows: rows.reshape(-1, n, rows.shape[1]).swapaxes(0, 1), batch)
-        zero = vary_like((jnp.zeros(()), optax.tree.zeros_like(trained, jnp.float32)), batch)
+        config = self.model.config
+        layers = sum(map(config.has_experts, range(config.num_layers)))
+        balance = Balance(jnp.zeros(()), jnp.zeros((layers, config.num_experts))) if layers else None
+        zero = vary_like((Losses(jnp.zeros(()), balance), optax.tree.zeros_like(trained, jnp.float32)), batch)
         return jax.lax.scan(accumulate, zero, (parts, jax.random.split(key, n)))[0]
 
-    def _loss_sum(
+    def _losses(
         self, weights: Weights, batch: Batch, key: jax.Array | None, factor: jax.Array | float = 1.0
-    ) -> jax.Array:
-        """`factor` times the cross-entropy in nats, summed over this device's targets that count."""
+    ) -> Losses:
+        """The cross-entropy is in nats, times `factor`, and summed over this device's targets that count."""
         if self.placement is not None:
-            model, hidden = self._run_shard(self.placement, weights, batch, key)
+            model, (x, kept) = self._run_shard(self.placement, weights, batch, key)
         else:
             model = with_weights(self.model, weights)
-            hidden = model.hidden_states(
-                batch.tokens, positions=batch.positions, segment_ids=batch.documents, dropout_rng=key
-            )
-        return model.summed_loss(hidden, batch.targets, factor, sparse=self.sparse_targets)
+            if batch.positions is None:
+                batch = batch._replace(positions=jnp.arange(batch.tokens.shape[1])[None])
+            backend = WholeSequence(batch.documents, model.backward)
+            x, kept = model.forward(batch.tokens, batch.positions, backend, dropout_rng=key)
+        routings = [layer.routing for layer in kept if layer.routing is not None]
+        return Losses(
+            model.summed_loss(model.normalise(x), batch.targets, factor, sparse=self.sparse_targets),
+            Balance.of(routings, batch, sharded=self.placement is not None) if routings else None,
+        )
 
     def _run_shard(
         self, placement: Placement, weights: Weights, batch: Batch, key: jax.Array | None
-    ) -> tuple[GPT, jax.Array]:
-        """A model with the whole head, and this shard's hidden states. FSDP gathers one block at a time."""
+    ) -> tuple[GPT, tuple[Residual, list[Kept]]]:
+        """A model with the whole head, and its pass over this shard. FSDP gathers one block at a time."""
         shapes = named_weights(self.model)
 
         def gather(name: str) -> jax.Array:
@@ -184,20 +206,19 @@ class Learner:
             return part if axis is None else jax.lax.all_gather(part, AXES, axis=axis, tiled=True)
 
         def run_gathered(layer: int, block: Block, x: Residual, context: Context) -> tuple[Residual, Kept]:
-            def run(x: Residual, context: Context) -> Residual:
+            def run(x: Residual, context: Context) -> tuple[Residual, Kept]:
                 whole = {name: gather(f"blocks.{layer}.{name}") for name in named_weights(block)}
-                x, _ = run_block(layer, with_weights(block, whole), x, context)
-                return Residual(x.added()) if self.remat else x  # one array to keep, not two
+                x, kept = run_block(layer, with_weights(block, whole), x, context)
+                return Residual(x.added()) if self.remat else x, kept  # one array to keep, not two
 
             if self.remat or (self.frozen and placement.fsdp):
                 run = jax.checkpoint(run, policy=_KEEP_ATTENTION if self.remat else _all_but_gathered)
-            return run(x, context), Kept()
+            return run(x, context)
 
         outside = {name: gather(name) for name in weights if not name.startswith("blocks.")}
         model = with_weights(self.model, shapes | outside)
         backend = dataclasses.replace(placement.backend, segment_ids=batch.documents, backward=model.backward)
-        x, _ = model.forward(batch.tokens, batch.positions, backend, dropout_rng=key, run=run_gathered)
-        return model, model.normalise(x)
+        return model, model.forward(batch.tokens, batch.positions, backend, dropout_rng=key, run=run_gathered)
 
     @functools.cached_property
     def _weight_specs(self) -> dict[str, P]:

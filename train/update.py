@@ -15,6 +15,7 @@ import optax
 from flax import nnx
 
 from jaxattn.model import GPT
+from jaxattn.model.experts import ExpertLinear
 from jaxattn.model.layers import Linear
 from jaxattn.model.weights import stored_dtype
 
@@ -22,11 +23,11 @@ Weights = dict[str, jax.Array]
 
 
 def copy_dtypes(model: GPT) -> dict[str, jnp.dtype]:
-    """The weights that the model reads only after rounding: the matrices of its blocks' plain Linears."""
+    """The weights that the model reads only after rounding: the matrices of its blocks' plain layers."""
     names = [
         ".".join(map(str, ("blocks", *path, "weight")))
         for path, layer in nnx.iter_modules(model.blocks)
-        if isinstance(layer, Linear) and layer.is_plain
+        if (isinstance(layer, Linear) and layer.is_plain) or type(layer) is ExpertLinear
     ]
     dtypes = {name: stored_dtype(name, model.dtype, model.float32_parts) for name in names}
     return {name: dtype for name, dtype in dtypes.items() if dtype != jnp.float32}

@@ -1,8 +1,9 @@
 """The decode step: one token a row through the model, reading and extending the KV cache.
 
 Its fused form is a chain of matrix-vector kernels: four and attention for a block, and one for the head.
-Biases, RoPE, the cache write, activations, residual sums and bfloat16 RMSNorms happen inside those. They
-stand in only for what this module recognises completely; anything else runs as the plain block.
+Biases, RoPE, the cache write, activations, residual sums and bfloat16 RMSNorms happen inside those. A
+mixture of experts adds one for its router. They stand in only for what this module recognises completely;
+anything else runs as the plain block.
 """
 
 from typing import NamedTuple
@@ -18,15 +19,19 @@ from jaxattn.model.attention import Attention
 from jaxattn.model.backends import Context
 from jaxattn.model.block import Block, Kept, run_block
 from jaxattn.model.config import FUSABLE_FIELDS, GPTConfig
+from jaxattn.model.experts import ExpertLinear, Experts, MixtureOfExperts
 from jaxattn.model.gpt import GPT
 from jaxattn.model.layers import Linear, Norm, Residual
 from jaxattn.model.mlp import MLP
+from jaxattn.model.router import Router
 from jaxattn.ops import asks_for_xla
 from pallas_kernels.matmul.matvec import layers, tiles
 from pallas_kernels.matmul.matvec.layers import Heads, Setting
 from pallas_kernels.matmul.matvec.product import Rows, Weights
 
 _FUSABLE_MODULES = (Block, Attention, MLP, Norm)  # and no subclass; a Linear answers for itself
+
+_mlp_sublayer = jax.jit(Block.mlp_sublayer)
 
 type Reader = tuple[Norm | None, Linear]  # what reads the stream next
 
@@ -73,7 +78,6 @@ class FusedStep:
         if isinstance(x, Residual):
             x = KernelResidual(_padded(x.added()[:, 0]))
         attention, mlp, setting = block.attention, block.mlp, self.setting
-        assert isinstance(mlp, MLP)
         heads = Heads(self.backend.lengths)
         if context.rotation is not None:
             cos, sin = (_padded(table[:, 0, 0]) for table in context.rotation)
@@ -85,12 +89,24 @@ class FusedStep:
         weights = _weights(attention.qkv, attention.output)
         query, keys, values = layers.project_heads(normed, weights, heads, keys, values, setting)
         attended = self.backend.read(query, keys, values, **attention.options).reshape(self.batch, -1)
-        x = self._add(x, Rows(attended), attention.output, (block.mlp_norm, mlp.up))
+        output, kept = _weights(attention.output), Kept((keys, values))
+        if not (isinstance(mlp, MLP) or self._takes_experts(mlp)):
+            stream = self._plain(self._add(x, Rows(attended), output, None))
+            return _mlp_sublayer(block, stream, context._replace(cache=None))[0], kept
+        first = mlp.up if isinstance(mlp, MLP) else mlp.router.logits
+        x = self._add(x, Rows(attended), output, (block.mlp_norm, first))
 
-        normed, weights = _normed(x, block.mlp_norm, mlp.dtype), _weights(mlp.up, mlp.down)
-        inner = layers.activate(normed, weights, mlp.config.activation, mlp.config.gated_mlp, setting)
-        reader = self.readers[layer + 1] if self.is_fused[layer + 1] else None
-        return self._add(x, inner, mlp.down, reader), Kept((keys, values))
+        normed, shares = _normed(x, block.mlp_norm, mlp.dtype), None
+        if isinstance(mlp, MLP):
+            up, down = _weights(mlp.up, mlp.down), _weights(mlp.down)
+        else:  # the chosen experts are one MLP, whose weights lie apart
+            logits = layers.logits(normed, _weights(first).matrix, setting)
+            experts, shares, _ = mlp.router.route(logits[: self.batch, : mlp.config.num_experts])
+            up, down = (
+                Weights(y.weight[...], experts=experts.ravel()) for y in (mlp.experts.up, mlp.experts.down)
+            )
+        inner = layers.activate(normed, up, mlp.config.activation, mlp.config.gated_mlp, setting, shares)
+        return self._add(x, inner, down, self.readers[layer + 1] if self.is_fused[layer + 1] else None), kept
 
     def logits(self, x: Residual | KernelResidual) -> Float[Array, "batch vocab"]:
         model = self.model
@@ -99,10 +115,13 @@ class FusedStep:
         normed, head = _normed(x, model.final_norm, model.dtype), _weights(model.output_layer).matrix
         return layers.logits(normed, head, self.setting)[: self.batch, : model.config.vocab_size]
 
-    def _add(self, x: KernelResidual, rows: Rows, linear: Linear, reader: Reader | None) -> KernelResidual:
-        """The stream plus `linear` of `rows`."""
+    def _add(self, x: KernelResidual, rows: Rows, weights: Weights, reader: Reader | None) -> KernelResidual:
+        """The stream plus the product."""
         norm, following = reader or (None, None)
-        gain, weights = None, _weights(linear, following)
+        gain, weights = (
+            None,
+            weights._replace(prefetched=None if following is None else _weights(following).matrix),
+        )
         # A mean subtracted after the product would cancel digits, and an undivided norm can overflow float16.
         if norm is not None and not norm.centred and rows.values.dtype == jnp.bfloat16:
             gain = norm.weight[...]
@@ -116,13 +135,29 @@ class FusedStep:
             return False
         return all(
             self._takes(module, dtype) if isinstance(module, Linear) else type(module) in _FUSABLE_MODULES
-            for _, module in nnx.iter_modules(block)
+            for path, module in nnx.iter_modules(block)
+            if type(block.mlp) is not MixtureOfExperts or path[:1] != ("mlp",)
+        )
+
+    def _takes_experts(self, mlp: MixtureOfExperts) -> bool:
+        """An expert is read once for each row that chose it, which pays only while few share one."""
+        config, router, linears = mlp.config, mlp.router, (mlp.experts.up, mlp.experts.down)
+        if (type(router), type(mlp.experts), *map(type, linears)) != (Router, Experts, *[ExpertLinear] * 2):
+            return False
+        return (
+            (self.batch == 1 or 4 * self.batch * config.experts_per_token <= (config.num_experts or 0))
+            and not (
+                config.shared_expert_width or config.swiglu_limit or config.has_mlp_bias or config.router_bias
+            )
+            and self._takes(router.logits, mlp.dtype)
+            and all(self._takes_matrix(x.weight[...], mlp.dtype) for x in linears)
         )
 
     def _takes(self, linear: Linear, dtype: jnp.dtype) -> bool:
-        if not linear.is_plain or (matrix := _weights(linear).matrix).dtype != dtype:
-            return False
-        return tiles.refusal(self.batch, matrix, self.setting.hardware) is None
+        return linear.is_plain and self._takes_matrix(_weights(linear).matrix, dtype)
+
+    def _takes_matrix(self, matrix: Array, dtype: jnp.dtype) -> bool:
+        return matrix.dtype == dtype and tiles.refusal(self.batch, matrix, self.setting.hardware) is None
 
 
 def _knows(config: GPTConfig) -> bool:

@@ -71,7 +71,8 @@ class Experts(nnx.Module):
         out = self.down(jax.checkpoint(self._inner)(up, of_row, weights), groups, "out", self.implementation)
         if self.down.bias is None:
             return out
-        return (out + (routing.weights[..., None] * self.down.bias_of(experts)).sum(1)).astype(out.dtype)
+        bias = (routing.weights[..., None] * self.down.bias_of(experts)).sum(1)
+        return (out.astype(jnp.float32) + bias).astype(out.dtype)
 
     def _inner(self, up: Array, experts: Array, weights: Array) -> Array:
         config, wide = self.config, up.astype(jnp.float32) + self.up.bias_of(experts)
@@ -109,5 +110,5 @@ class MixtureOfExperts(nnx.Module):
             shared = self.shared(x).added(self.implementation).astype(jnp.float32)
             if self.shared_gate is not None:
                 shared *= jax.nn.sigmoid(self.shared_gate(x, self.implementation, jnp.float32))
-            out = (out + shared).astype(x.dtype)
+            out = (out.astype(jnp.float32) + shared).astype(x.dtype)
         return DeferredBias(out, None), routing

@@ -45,9 +45,15 @@ class Router(nnx.Module):
             is_open = _are_chosen(best, config.router_groups).any(1)
             merit = jnp.where(is_open[..., None], groups, -jnp.inf).reshape(merit.shape)
         experts = _largest(merit, config.experts_per_token)
-        weights = jnp.where(_are_chosen(experts, scores.shape[1]), scores[:, None], 0).sum(2)
-        if config.router_normalise:
-            weights = weights / (weights.sum(1, keepdims=True) + 1e-20)
+
+        def chosen(x: Array) -> Array:
+            return jnp.where(_are_chosen(experts, x.shape[1]), x[:, None], 0).sum(2)
+
+        if config.router_scores == "softmax" and config.router_normalise:  # the same, in fewer kernels
+            weights = jax.nn.softmax(chosen(logits))
+        else:
+            weights = chosen(scores)
+            weights /= weights.sum(1, keepdims=True) + 1e-20 if config.router_normalise else 1
         return Routing(
             experts, config.router_scale * weights, scores / (scores.sum(1, keepdims=True) + 1e-20)
         )

@@ -2,11 +2,12 @@
 
 import functools
 import importlib
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import sequential_vmap
 from jax.sharding import AxisType
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
@@ -19,7 +20,7 @@ from jaxattn.ops.derivatives import Operation
 from pallas_kernels.common.contract import Hardware
 from pallas_kernels.common.varying import vary_together
 from pallas_kernels.matmul import grouped
-from pallas_kernels.matmul.grouped import Family, Rows
+from pallas_kernels.matmul.grouped import Rows
 
 type Tokens = Literal["in", "out"] | None
 
@@ -39,6 +40,7 @@ class _Form(NamedTuple):
     hardware: Hardware
     transposed: bool
     tokens: Tokens
+    precision: str | None  # a backward is traced outside the caller's context
 
 
 def grouped_matmul(
@@ -81,6 +83,9 @@ def grouped_matmul(
 def _within(sizes: Array, rows: int) -> Array:
     """Sizes on a device are clamped, since reading them would stall it. No sum may wrap around."""
     sizes = jnp.clip(sizes, 0, rows)
+    if len(sizes) <= grouped.MOST_GROUPS and len(sizes) * rows < 2**31:  # in one kernel
+        before = jnp.where(jnp.tri(len(sizes), k=-1, dtype=bool), sizes, 0).sum(1, dtype=jnp.int32)
+        return jnp.clip(rows - before, 0, sizes)
     ends = jax.lax.associative_scan(lambda a, b: a + jnp.minimum(b, rows - a), sizes)
     return jnp.diff(ends, prepend=np.int32(0))
 
@@ -107,11 +112,15 @@ def grouped_product(
         for name in ("hopper", "triton")
     }
     family = dispatch.choose_among(reasons | {"xla": None}, implementation, hardware, x.dtype)
-    return _product(_Form(family, hardware, transposed, tokens), *vary_together((x, weights, groups)))
+    form = _Form(family, hardware, transposed, tokens, jax.config.jax_default_matmul_precision)
+    return _product(form, *vary_together((x, weights, groups)))
 
 
-def _kernels(form: _Form) -> Family:
-    return cast(Family, importlib.import_module(f"pallas_kernels.matmul.grouped.{form.family}"))
+def _run(form: _Form, kernel: Literal["product", "outer"], *operands: Any, **options: Any) -> Array:
+    """A function of `grouped.Family`."""
+    function = getattr(importlib.import_module(f"pallas_kernels.matmul.grouped.{form.family}"), kernel)
+    with jax.default_matmul_precision(form.precision):
+        return sequential_vmap(functools.partial(function, hardware=form.hardware, **options))(*operands)
 
 
 def _summed(rows: Array, groups: Groups) -> Array:
@@ -124,7 +133,7 @@ def _summed(rows: Array, groups: Groups) -> Array:
 @functools.partial(jax.jit, static_argnums=0)
 def _forward(form: _Form, x: Array, weights: Array, groups: Groups) -> Array:
     rows = Rows(x, groups.tokens if form.tokens == "in" else None)
-    out = _kernels(form).product(rows, weights, groups.sizes, form.transposed, form.hardware)
+    out = _run(form, "product", rows, weights, groups.sizes, transposed=form.transposed)
     return _summed(out, groups) if form.tokens == "out" else out
 
 
@@ -135,13 +144,12 @@ def _backward(form: _Form, x: Array, weights: Array, groups: Groups, d_out: Arra
     back = form._replace(transposed=not form.transposed, tokens=mirrored[form.tokens])
     sides = [Rows(a, groups.tokens if f.tokens == "in" else None) for a, f in ((x, form), (d_out, back))]
     left, right = reversed(sides) if form.transposed else sides
-    d_weights = _kernels(form).outer(left, right, groups.sizes, form.hardware)
-    return _forward(back, d_out, weights, groups), d_weights, None
+    return _forward(back, d_out, weights, groups), _run(form, "outer", left, right, groups.sizes), None
 
 
 def _twin(form: _Form, x: Array, weights: Array, groups: Groups) -> Array:
     rows = x[groups.tokens] if form.tokens == "in" else x
-    out = jax.lax.ragged_dot(rows, weights.mT if form.transposed else weights, groups.sizes)
+    out = jax.lax.ragged_dot(rows, weights.mT if form.transposed else weights, groups.sizes, form.precision)
     return _summed(out, groups) if form.tokens == "out" else out
 
 

@@ -3,6 +3,7 @@
 Mosaic GPU is imported on first use, since some platforms lack it.
 """
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,6 +36,48 @@ def shared_address(buffer: Any) -> Any:
     from jaxlib.mlir.dialects import llvm
 
     return llvm.ptrtoint(ir.IntegerType.get_signless(32), memref_ptr(buffer))
+
+
+def barrier_address(barrier: Any) -> jax.Array:
+    """In a kernel: that of a barrier, or of `barriers.at[i]`, which `plgpu.inline_mgpu` cannot take."""
+    [index] = barrier.transforms[0].indices if hasattr(barrier, "transforms") else [0]
+    return _barrier_address().bind(getattr(barrier, "ref", barrier)) + 8 * index
+
+
+@functools.cache
+def _barrier_address() -> Primitive:
+    from jax._src.pallas.mosaic_gpu import lowering
+    from jax.experimental.mosaic import gpu as mgpu
+    from jax.extend.mlir import ir
+    from jaxlib.mlir.dialects import llvm
+
+    primitive = Primitive("barrier_address")
+    primitive.def_abstract_eval(lambda _: jax.core.ShapedArray((), np.int32))
+
+    @lowering.register_lowering_rule(primitive, mgpu.LoweringSemantics.Lane)
+    def _(_: Any, barriers: Any) -> Any:
+        address = llvm.ptrtoint(ir.IntegerType.get_signless(32), barriers.base_address)
+        return mgpu.FragmentedArray.splat(address, (), is_signed=True)
+
+    return primitive
+
+
+def barrier_at(address: Any) -> Any:
+    """In inline code: the barrier at a `barrier_address`, for a copy to signal."""
+    from jax.experimental.mosaic import gpu as mgpu
+    from jax.extend.mlir import ir
+    from jaxlib.mlir.dialects import llvm
+
+    no_phases: Any = None
+    pointer = llvm.inttoptr(ir.Type.parse("!llvm.ptr<3>"), address)
+    return mgpu.BarrierRef(pointer, mgpu.c(0, address.type), no_phases, 1)
+
+
+def cluster_axis() -> Any:
+    """That of a cluster with one axis, as inline code names it."""
+    from jaxlib.mlir.dialects import gpu
+
+    return gpu.Dimension.x
 
 
 def accumulator_primitive(name: str, write: Callable[..., str]) -> Primitive:

@@ -13,6 +13,7 @@ A whole row goes straight to the output, and a partial result to `decode_combine
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,7 @@ from pallas_kernels.hopper import decode_memory as memory
 from pallas_kernels.hopper.decode_combine import Partials, combine
 from pallas_kernels.hopper.decode_memory import PANEL, Stream
 from pallas_kernels.hopper.decode_splits import Cursor, Splits
+from pallas_kernels.hopper.pages import Pieces
 from pallas_kernels.hopper.prefill import prefill as prefill
 from pallas_kernels.mosaic.fragments import LOG2E, NO_LOGIT, ROWS, STRIP, TILE, along_rows, strips, tanh
 from pallas_kernels.mosaic.online_softmax import OnlineSoftmax
@@ -59,7 +61,7 @@ def decode(
     slots = cache_slots(key_cache, page_table)
     splits = Splits.of(query, slots, options, block, most, 1 if page_table is None else piece)
     lengths = splits.with_starts(lengths)
-    cache_stream = Stream.of(stages, panels, block, query.dtype, block // piece)
+    cache_stream = Stream.of(stages, panels, block, query.dtype, page_table is not None)
     partial_rows = (batch + splits.count - 1) * queries * heads
 
     def decode_attention(*refs: Ref) -> None:
@@ -119,7 +121,7 @@ class _Program:
         pl.when(self.count > 0)(lambda: self.fetch_query(start.row))
 
         def fill(stage: Index, ahead: Cursor) -> Cursor:
-            self.fetch(ahead, stage)
+            self.find(ahead)(stage)
             return self.splits.after(self.lengths, ahead, 1)
 
         ahead = lax.fori_loop(np.int32(0), jnp.minimum(self.count, self.stages), fill, start)
@@ -130,29 +132,32 @@ class _Program:
     def fetch_query(self, row: Index) -> None:
         self.queries.fetch(row & 1, self.query, (row, 0, self.first_head), (self.tokens, self.tile_heads))
 
-    def fetch(self, place: Cursor, stage: Index) -> None:
-        first, size = (
-            self.splits.first_key(place),
-            self.splits.block if self.page_table is None else self.splits.piece,
-        )
+    def find(self, place: Cursor) -> Callable[[Index], None]:
+        """Looks a block up, and returns what fetches it into a stage. `place` may be past the last."""
+        first, block, table = self.splits.first_key(place), self.splits.block, self.page_table
+        streams = (self.keys, self.key_cache), (self.values, self.value_cache)
+        if table is None:
 
-        def fetch_piece(piece: Index) -> None:
-            page, start = (
-                (place.row, first) if self.page_table is None else self.locate(place, first + piece * size)
-            )
-            self.keys.fetch(stage, self.key_cache, (page, start, self.kv_head), (size, 1), piece)
-            self.values.fetch(stage, self.value_cache, (page, start, self.kv_head), (size, 1), piece)
+            def fetch(stage: Index) -> None:
+                for stream, cache in streams:
+                    stream.fetch(stage, cache, (place.row, first, self.kv_head), (block, 1))
 
-        memory.for_each_piece(self.splits.block // size, fetch_piece)
+            return fetch
 
-    def locate(self, place: Cursor, key: Index) -> tuple[Index, Index]:
-        """The page of the piece at `key`, and where in it to read. Before its start, TMA gives 0."""
-        assert self.page_table is not None
-        page_size = self.key_cache.shape[1]
-        index = divide(jnp.maximum(key, 0), page_size)
-        return self.page_table[place.row, index], jnp.minimum(
-            key, place.length - self.splits.piece
-        ) - index * page_size
+        def locate(offset: Index) -> tuple[Index, Index]:
+            """Before a page's start, TMA gives 0."""
+            key, page_size = first + offset, self.key_cache.shape[1]
+            index = divide(jnp.maximum(key, 0), page_size)
+            page = table[jnp.minimum(place.row, self.splits.batch - 1), index]
+            return page, jnp.minimum(key, place.length - self.splits.piece) - index * page_size
+
+        def fetch_pieces(stage: Index) -> None:
+            plgpu.commit_smem()  # all warps are done with the stage
+            for stream, cache in streams:
+                stream.fetch_pieces(stage, pieces._replace(cache=cache))
+
+        pieces = Pieces.of(self.key_cache, self.kv_head, block, locate)
+        return fetch_pieces
 
     def partial(self, done: Index, place: Cursor, ahead: Cursor) -> tuple[Index, Cursor, Cursor]:
         """This split's part of one row. `done` counts earlier blocks, and `ahead` is the next to fetch."""
@@ -166,9 +171,10 @@ class _Program:
                 turn = done + index
                 stage = turn - divide(turn, self.stages) * self.stages
                 here = place._replace(remaining=place.remaining - index)
+                refill = self.find(ahead)
                 logits = self.hide(self.scores(query, stage), here)
                 softmax = self.accumulate(logits, softmax, accumulators, stage)
-                pl.when(turn + self.stages < self.count)(lambda: self.fetch(ahead, stage))
+                pl.when(turn + self.stages < self.count)(lambda: refill(stage))
                 return softmax, self.splits.after(self.lengths, ahead, 1)
 
             softmax, later = lax.fori_loop(np.int32(0), steps, step, (self.first_softmax(place), ahead))

@@ -3,7 +3,7 @@
 The interpreter runs none of them; tests/kernels/decode_twins.py has their plain forms.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,11 +16,12 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.common.jax_internals import from_registers, getelementptr, inline_ptx, memref_ptr
 from pallas_kernels.common.masking import Index
-from pallas_kernels.hopper.memory import rows_buffer, span, views
+from pallas_kernels.hopper import memory as shared
+from pallas_kernels.hopper.memory import span, views
+from pallas_kernels.hopper.pages import Pieces
 from pallas_kernels.mosaic.refs import Ref
 
 PANEL = 64  # columns of a head that fill one swizzled line of 128 bytes
-WARPS = 4
 
 type Corner = tuple[Index, Index, Index]  # a row or a page, a position in it, and a head
 
@@ -35,41 +36,32 @@ class Stream(NamedTuple):
     filled: Ref
 
     @classmethod
-    def of(cls, stages: int, panels: int, rows: int, dtype: DTypeLike, pieces: int = 1) -> "Stream":
-        """The scratch types. A stage is fetched in so many `pieces`."""
-        barriers = plgpu.Barrier(num_arrivals=panels * pieces, num_barriers=stages)
-        return cls(rows_buffer((stages, panels, rows, PANEL), dtype), barriers)
+    def of(cls, stages: int, panels: int, rows: int, dtype: DTypeLike, is_paged: bool = False) -> "Stream":
+        """The scratch types."""
+        barriers = plgpu.Barrier(num_arrivals=1 if is_paged else panels, num_barriers=stages)
+        return cls(shared.rows_buffer((stages, panels, rows, PANEL), dtype), barriers)
 
-    def fetch(self, stage: Index, array: Ref, corner: Corner, box: tuple[int, int], piece: Index = 0) -> None:
-        """Starts to copy a `box` of (positions, heads) into a stage's rows, after `piece` such boxes.
+    def fetch(self, stage: Index, array: Ref, corner: Corner, box: tuple[int, int]) -> None:
+        """Starts to copy a `box` of (positions, heads) into a stage's rows.
 
         `array` is [batch, length, heads, dim]. What lies outside it reads as 0, even before position 0.
         """
         (row, first, head), (count, heads), (_, plain) = corner, box, views(self.buffers)
         for panel in range(plain.shape[1]):
             source = array.at[row, span(first, count), span(head, heads), span(panel * PANEL, PANEL)]
-            rows = pl.ds(piece * count * heads, count * heads)
+            rows = pl.ds(0, count * heads)
             target = plain.at[stage, panel, rows].reshape(count, heads, PANEL)
             plgpu.copy_gmem_to_smem(source, target, self.filled.at[stage])
+
+    def fetch_pieces(self, stage: Index, pieces: Pieces) -> None:
+        _, plain = views(self.buffers)
+        pieces.copy([plain.at[stage, panel] for panel in range(plain.shape[1])], self.filled.at[stage])
 
     def wait(self, stage: Index) -> list[Ref]:
         """The stage's panels."""
         plgpu.barrier_wait(self.filled.at[stage])
         tiles, _ = views(self.buffers)
         return [tiles.at[stage, panel] for panel in range(tiles.shape[1])]
-
-
-def for_each_piece(pieces: int, fetch: Callable[[Index], None]) -> None:
-    """Each copy of the whole warpgroup waits for all of its warps. With many, the warps share them out."""
-    if pieces % WARPS:
-        for piece in range(pieces):
-            fetch(piece)
-        return
-
-    @plgpu.warp_map
-    def _(warp: Index) -> None:
-        for first in range(0, pieces, WARPS):
-            fetch(first + warp)
 
 
 class Neighbours(NamedTuple):

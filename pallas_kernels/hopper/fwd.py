@@ -27,7 +27,7 @@ from pallas_kernels.common.masking import Index
 from pallas_kernels.common.varying import vary_like
 from pallas_kernels.hopper import memory, pipeline, tile_scheduler, wgmma
 from pallas_kernels.hopper.memory import Matrices, Rows
-from pallas_kernels.hopper.pages import PagedMatrices, Pages, piece_size
+from pallas_kernels.hopper.pages import PagedMatrices, Pages
 from pallas_kernels.hopper.pipeline import PingPong, Ring
 from pallas_kernels.hopper.scores import StagedMods
 from pallas_kernels.hopper.tile_scheduler import Tile, TileScheduler, Visit
@@ -76,7 +76,7 @@ def forward(
 
     def blocks(tiles: ForwardTiles, dim: int) -> Matrices:
         x = Matrices.of((tiles.stages, tiles.keys, dim), dtype)
-        return x if pages is None else PagedMatrices(x.buffer, x.shape, piece_size(given.key, tiles.keys))
+        return x if pages is None else PagedMatrices(x.buffer, x.shape)
 
     def shared(tiles: ForwardTiles) -> Shared:
         rows, ring = tiles.rows, functools.partial(Ring.of, readers=tiles.warpgroups)

@@ -87,12 +87,9 @@ class Matrices:
         return Matrix(views(self.buffer)[0].at[stage], self.shape[1], self.shape[1:])
 
     def load(self, stage: Index, block: "Rows", barrier: Ref) -> None:
-        self.load_at(stage, 0, block, barrier)
-
-    def load_at(self, stage: Index, first: Index, block: "Rows", barrier: Ref) -> None:
-        """Starts a copy for each slab, into the rows from `first`."""
+        """Starts a copy for each slab."""
         for slab in range(self.slabs):
-            rows = pl.ds(slab * self.shape[1] + first, block.source.shape[0])
+            rows = pl.ds(slab * self.shape[1], block.source.shape[0])
             target = views(self.buffer)[1].at[stage, rows]
             plgpu.copy_gmem_to_smem(
                 block.source.at[:, span(block.first_column + slab * SLAB, SLAB)], target, barrier

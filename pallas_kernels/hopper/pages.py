@@ -1,7 +1,8 @@
-"""How the forward kernel reads a paged cache: a block of keys comes in pieces that each lie in one page."""
+"""How the kernels read a paged cache: a block of keys comes in pieces that each lie in one page."""
 
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,31 +11,57 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common.contract import Inputs, cache_slots
 from pallas_kernels.common.masking import Index, divide
-from pallas_kernels.hopper import decode_memory
-from pallas_kernels.hopper.memory import Matrices, Rows
+from pallas_kernels.hopper import copies
+from pallas_kernels.hopper.memory import Matrices, Rows, views
 from pallas_kernels.hopper.tile_scheduler import Tile
-from pallas_kernels.mosaic.operands import static
+from pallas_kernels.hopper.wgmma import SLAB, SLAB_BYTES
 from pallas_kernels.mosaic.refs import Ref
 
 QUERIES = 128
 
 
+class Pieces(NamedTuple):
+    """Where this warp's pieces of a block lie. They are looked up early, so that no copy waits for that."""
+
+    cache: Ref
+    head: Index
+    size: int
+    places: list[tuple[Index, Index, Index]]  # each one's number, page and first slot
+
+    @classmethod
+    def of(
+        cls, cache: Ref, head: Index, keys: int, locate: Callable[[Index], tuple[Index, Index]]
+    ) -> "Pieces":
+        """`locate` gives the page and the slot for a piece that starts at a key of the block."""
+        size = math.gcd(cache.shape[1], keys)
+        own = copies.own_pieces(keys // size)
+        return cls(cache, head, size, [(i, *locate(jnp.minimum(i * size, keys - size))) for i in own])
+
+    def copy(self, slabs: Sequence[Ref], barrier: Ref) -> None:
+        """Into plain views, with one arrival."""
+        keys = slabs[0].shape[0]
+        for piece, page, slot in self.places:
+            for i, slab in enumerate(slabs):
+                corner, target = (
+                    (page, slot, self.head, i * SLAB),
+                    slab.at[pl.ds(piece * self.size, self.size)],
+                )
+                copies.copy(self.cache, corner, target, barrier, piece * self.size < keys)
+        copies.arrive(barrier, len(slabs) * keys * SLAB_BYTES)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PagedMatrices(Matrices):
-    """Its `Rows.source` is a function from a piece's number."""
-
-    piece: int = static()  # rows
+    """Its `Rows.source` is `Pieces`."""
 
     @property
     def copies(self) -> int:
-        return self.slabs * self.shape[1] // self.piece
+        return 1
 
     def load(self, stage: Index, block: Rows, barrier: Ref) -> None:
-        def load_piece(piece: Index) -> None:
-            self.load_at(stage, piece * self.piece, Rows(block.source(piece)), barrier)
-
-        decode_memory.for_each_piece(self.shape[1] // self.piece, load_piece)
+        plain, height = views(self.buffer)[1], self.shape[1]
+        block.source.copy([plain.at[stage, pl.ds(i * height, height)] for i in range(self.slabs)], barrier)
 
 
 class Pages(NamedTuple):
@@ -56,16 +83,11 @@ class Pages(NamedTuple):
     def block(self, cache: Ref, tile: Tile, first: Index, head: Index, length: Index = 0) -> Rows:
         """As `Rows.of`. Past the row's last page, the table holds anything, so that page comes again."""
         page_size, last = cache.shape[1], jnp.maximum(tile.band.columns - 1, 0)
-        size = piece_size(cache, tile.columns)
 
-        def source(piece: Index) -> Ref:
-            key = first + piece * size
+        def locate(offset: Index) -> tuple[Index, Index]:
+            key = first + offset
             page = self.table[tile.batch, divide(jnp.minimum(key, last), page_size)]
-            start = 0 if size == page_size else key - divide(key, page_size) * page_size
-            return cache.at[page, pl.ds(start, size), head]
+            return page, key - divide(key, page_size) * page_size
 
-        return Rows(source, None if isinstance(length, int) else length - first)
-
-
-def piece_size(cache: Ref, keys: int) -> int:
-    return math.gcd(cache.shape[1], keys)
+        pieces = Pieces.of(cache, head, tile.columns, locate)
+        return Rows(pieces, None if isinstance(length, int) else length - first)

@@ -19,8 +19,11 @@ from pallas_kernels.mosaic.refs import Ref
 REGISTERS, WARPGROUP = 65536, 128  # of a multiprocessor; threads
 
 
-def launch(body: Callable[..., None], out_type: Any, shared: Any, programs: int, warpgroups: int) -> Any:
+def launch(
+    body: Callable[..., None], out_type: Any, shared: Any, programs: int, warpgroups: int, cluster: int = 1
+) -> Any:
     """A persistent kernel whose `body` takes the operands, the outputs and `shared`."""
+    clusters: Any = {"cluster": (cluster,), "cluster_names": ("member",)} if cluster > 1 else {}
     kernel = plgpu.kernel(
         body,
         out_type=out_type,
@@ -35,6 +38,7 @@ def launch(body: Callable[..., None], out_type: Any, shared: Any, programs: int,
             unsafe_no_auto_barriers=True,  # every hand-over has its own barrier
             reduction_scratch_bytes=0,
         ),
+        **clusters,
     )
 
     def run(operands: Any) -> Any:
@@ -86,7 +90,7 @@ class Ring(NamedTuple):
     def load(self, turn: Index, *sources: Rows | Ref) -> None:
         """Rows past a stated length become zeros."""
         self.claim(turn)
-        stage, pairs = self._stage(turn), list(zip(sources, self.buffers, strict=True))
+        stage, pairs = self.stage(turn), list(zip(sources, self.buffers, strict=True))
         cut = [(x.present, buffer) for x, buffer in pairs if isinstance(x, Rows) and x.present is not None]
 
         def copy(barrier: Ref) -> None:
@@ -113,33 +117,33 @@ class Ring(NamedTuple):
 
     def claim(self, turn: Index) -> list[Ref]:
         """Waits until the readers are done with this turn's stage."""
-        pl.when(turn >= self._stages)(lambda: plgpu.barrier_wait(self.freed.at[self._stage(turn)]))
+        pl.when(turn >= self._stages)(lambda: plgpu.barrier_wait(self.freed.at[self.stage(turn)]))
         return self.at(turn)
 
     def publish(self, turn: Index) -> None:
-        plgpu.barrier_arrive(self.filled.at[self._stage(turn)])
+        plgpu.barrier_arrive(self.filled.at[self.stage(turn)])
 
     def wait(self, turn: Index) -> list[Ref]:
-        plgpu.barrier_wait(self.filled.at[self._stage(turn)])
+        plgpu.barrier_wait(self.filled.at[self.stage(turn)])
         return self.at(turn)
 
     def at(self, turn: Index) -> list[Ref]:
         # An opaque address, or the compiler would hoist wgmma's descriptors out of loops and spill them.
         # Nor may it be a constant 0, which ptxas would read from a zeroed accumulator, serialising wgmma.
-        stage = lax.optimization_barrier(self._stage(turn) if self._stages > 1 else turn >> 31)
+        stage = lax.optimization_barrier(self.stage(turn) if self._stages > 1 else turn >> 31)
         return [x.at(stage) if isinstance(x, Matrices) else x.at[stage] for x in self.buffers]
 
     def free(self, turn: Index, *, after_loads: bool = False) -> None:
         """`after_loads`: ordinary loads read the buffers, and need a fence before TMA writes again."""
         if after_loads:
             plgpu.commit_smem()
-        plgpu.barrier_arrive(self.freed.at[self._stage(turn)])
+        plgpu.barrier_arrive(self.freed.at[self.stage(turn)])
 
     @property
     def _stages(self) -> int:
         return self.buffers[0].shape[0]
 
-    def _stage(self, turn: Index) -> Index:
+    def stage(self, turn: Index) -> Index:
         return lax.rem(turn.astype(jnp.uint32), np.uint32(self._stages)).astype(jnp.int32)
 
 

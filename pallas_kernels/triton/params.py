@@ -186,7 +186,7 @@ class Params:
     def of(cls, kernel: str, inputs: Inputs, masks: Masks, options: Options) -> Self:
         (batch, queries, heads, dim), (_, keys, kv_heads, value_dim) = inputs.query.shape, inputs.value.shape
         chosen, transposed = tiles.choose(kernel, inputs, masks, options), kernel == "bwd_dkdv"
-        precision = tiles.precision(inputs.query.dtype, options)
+        precision = tiles.precision(inputs.query.dtype, options.precision)
         tile_count = -(-keys // chosen.keys) if transposed else -(-queries // chosen.queries)
         streamed = (queries if transposed else keys) * (dim + value_dim) * inputs.query.dtype.itemsize
         filling = -(-_SECTION_PROGRAMS_A_MULTIPROCESSOR * options.hardware.multiprocessors // tile_count)

@@ -92,10 +92,10 @@ def _least_width(kernel: str, sizes: Sizes, inputs: Inputs) -> int | None:
     return min(2 * sizes.kept, side(max(inputs.key.shape[3], inputs.value.shape[3])))
 
 
-def precision(dtype: DTypeLike, options: Options) -> str | None:
+def precision(dtype: DTypeLike, asked: str | None) -> str | None:
     if dtype != jnp.float32:
         return None
-    return "tf32" if options.precision in _TF32_PRECISIONS else EXACT
+    return "tf32" if asked in _TF32_PRECISIONS else EXACT
 
 
 def choose(kernel: str, inputs: Inputs, masks: Masks, options: Options) -> Tiles:
@@ -146,7 +146,9 @@ def shared_bytes(kernel: str, sizes: Sizes, inputs: Inputs, masks: Masks, option
     dtype, both = inputs.query.dtype, columns + value_columns  # a step brings K and V, or Q and dO
     kept, brought, pairs = sizes.kept, sizes.brought, sizes.kept * sizes.brought
     by_warpgroups = _has_warpgroups(options.hardware) and kept >= _WARPGROUP_ROWS
-    operand = 6 if precision(dtype, options) == EXACT else dtype.itemsize  # bytes, as a product reads it
+    operand = (
+        6 if precision(dtype, options.precision) == EXACT else dtype.itemsize
+    )  # bytes, as a product reads it
 
     resident = kept * (columns if kernel in ("forward", "decode") else both) * operand
     step = brought * both * dtype.itemsize + 16 * (kept + brought)

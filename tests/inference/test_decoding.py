@@ -40,6 +40,7 @@ REAL = {
         vocab_size=4104, num_heads=16, num_kv_heads=8, head_dim=128, width=2560, qk_norm=True, qkv_bias=True
     ),
     "gpt2": GPTConfig(num_layers=2),
+    "experts": llama(num_layers=1, num_heads=16, width=2048, num_experts=32, expert_width=768, qk_norm=True),
 }
 
 
@@ -51,7 +52,7 @@ def random_model(config, dtype, **options):
         values = rng.standard_normal(like.shape, np.float32)
         if is_norm(name) and name.endswith("weight"):
             return jnp.asarray((1 + values / 4).astype(like.dtype))
-        return jnp.asarray((values * (like.shape[1] ** -0.5 if like.ndim == 2 else 0.25)).astype(like.dtype))
+        return jnp.asarray((values * (like.shape[-1] ** -0.5 if like.ndim > 1 else 0.25)).astype(like.dtype))
 
     return with_weights(model, {name: draw(name, like) for name, like in named_weights(model).items()})
 
@@ -124,6 +125,21 @@ class TestSmall:
     def test_llama_with_an_idle_and_a_full_row(self):
         check(LLAMA, jnp.bfloat16, [0, 7, 3, SLOTS, SLOTS - 1], [True, True, False, True, True], 9)
 
+    @pytest.mark.parametrize(
+        ("lengths", "changes", "expected_kernels"),
+        [
+            pytest.param([5, 2], {}, 6, marks=pytest.mark.slow),
+            pytest.param(
+                [5], {"width": 256, "head_dim": 64, "expert_width": 384}, 6, marks=pytest.mark.exhaustive
+            ),
+            pytest.param([5], {"shared_expert_width": 64}, 2, marks=pytest.mark.exhaustive),
+            pytest.param([5, 2, 7], {}, 2, marks=pytest.mark.exhaustive),
+        ],
+    )
+    def test_experts_for_a_few_rows(self, lengths, changes, expected_kernels):
+        config = llama(num_layers=1, num_experts=16, **changes)
+        check(config, jnp.bfloat16, lengths, [True] * len(lengths), expected_kernels)
+
     @pytest.mark.slow
     def test_gpt2_in_float16_leaves_an_odd_vocabulary_to_xla(self):
         check(GPT2, jnp.float16, range(9), [True] * 9, 4)
@@ -163,6 +179,8 @@ class TestSmall:
         ("qwen", jnp.bfloat16, 3, 9),
         ("gpt2", jnp.float16, 12, 8),
         ("smollm2", jnp.bfloat16, 32, 9),
+        ("experts", jnp.bfloat16, 1, 6),
+        ("experts", jnp.bfloat16, 4, 6),
     ],
 )
 def test_real_sizes_are_right_and_repeat_their_bits(name, dtype, batch, expected_kernels):

@@ -11,22 +11,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.hopper import decode_memory, memory
 
 
-def fetch(stream, stage, array, corner, box, piece=0):
+def fetch(stream, stage, array, corner, box):
     (row, *starts), (tiles, _) = corner, memory.views(stream.buffers)
     found, (_, count, _, width) = array[row], tiles.shape
     for axis, (start, size) in enumerate(zip((*starts, 0), (*box, count * width), strict=True)):
         index = start + jnp.arange(size, dtype=jnp.int32)
         found = jnp.take(found, jnp.where(index < 0, 2**30, index), axis, mode="fill", fill_value=0)
     rows = box[0] * box[1]
-    tiles[stage, :, piece * rows : (piece + 1) * rows] = found.reshape(-1, count, width).swapaxes(0, 1)
+    tiles[stage, :, :rows] = found.reshape(-1, count, width).swapaxes(0, 1)
     plgpu.commit_smem()
     for _ in range(count):
         plgpu.barrier_arrive(stream.filled.at[stage])
-
-
-def for_each_piece(pieces, fetch):
-    for piece in range(pieces):
-        fetch(piece)
 
 
 def read(ref, pairs, offsets=(0,)):
@@ -66,6 +61,6 @@ def write(ref, pairs, values, offsets=(0,)):
 def in_place():
     with (
         mock.patch.object(decode_memory.Stream, "fetch", fetch),
-        mock.patch.multiple(decode_memory, for_each_piece=for_each_piece, read=read, write=write),
+        mock.patch.multiple(decode_memory, read=read, write=write),
     ):
         yield

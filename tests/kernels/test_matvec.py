@@ -39,7 +39,7 @@ def setting(hopper):
 def test_a_split_product_joins_the_stream_and_the_next_one_divides_its_norm(setting):
     x, matrix, bias = normal(0, 3, 576), normal(1, 128, 576), normal(2, 128)
     stream, gain, head = normal(3, 8, 128, dtype=np.float32), normal(4, 128), normal(5, 72, 128)
-    cut = tiles.choose_tiles(3, matrix.shape, tiles.UNIT, setting.hardware)
+    cut = tiles.choose_tiles(3, matrix.shape, tiles.UNIT, setting.hardware, matrix.shape[1])
     assert (cut.split, cut.stages, cut.steps) == (3, 2, 3)
 
     total, normed = layers.add_to_stream(Rows(x), Weights(matrix, bias), stream, gain, setting)
@@ -64,7 +64,7 @@ def test_a_row_of_nan_reaches_no_other(setting):
 @pytest.mark.parametrize("outputs", [64, 128])
 @pytest.mark.parametrize("shape", [(128, 64), (576, 1536), (2048, 8192), (3072, 2048), (128256, 4096)])
 def test_tiles_cover_the_weight_and_overlap_their_loads(rows, outputs, shape):
-    cut = tiles.choose_tiles(rows, shape, outputs, H100)
+    cut = tiles.choose_tiles(rows, shape, outputs, H100, shape[1])
     assert cut.split * cut.steps * cut.chunk == shape[1]
     assert 0 <= cut.count * outputs - shape[0] < outputs
     assert cut.stages >= min(cut.steps, 2)

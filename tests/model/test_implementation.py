@@ -25,7 +25,7 @@ def traced_gradient(shape, implementation):
     ids = np.zeros((1, 128), np.int32)
     with as_users_run_it(), interpreted_hopper():
         learner = dataclasses.replace(learner_on(shape, 1, 1), model=model, placement=None)
-        return str(jax.make_jaxpr(learner.loss_and_grads)(named_weights(model), Batch(ids, ids), KEY))
+        return str(jax.make_jaxpr(learner.losses_and_grads)(named_weights(model), Batch(ids, ids), KEY))
 
 
 @pytest.mark.parametrize(
@@ -61,13 +61,13 @@ def test_a_step_in_parts_with_remat_has_the_gradients_of_plain_jax(monkeypatch):
         learner = learner_on(shape, 1, 1, remat=True, parts=2)
         model = abstract_model(shape, implementation=implementation)
         learner = dataclasses.replace(learner, model=model, placement=placement)
-        traced = jax.jit(learner.loss_and_grads).trace(*operands)
+        traced = jax.jit(learner.losses_and_grads).trace(*operands)
         assert ("name=norm_backward" in str(traced.jaxpr)) == (implementation == "auto")
         return jax.device_get(traced.lower().compile()(*operands))
 
     card = contextlib.nullcontext() if ON_GPU else interpreted_hopper(detect_races=False)
     with jax.numpy_dtype_promotion("standard"), card:
         (loss, grads), (wanted_loss, wanted) = map(loss_and_grads, ("auto", "xla"))
-    np.testing.assert_allclose(loss, wanted_loss, rtol=1e-5)
+    np.testing.assert_allclose(loss.cross_entropy, wanted_loss.cross_entropy, rtol=1e-5)
     for name, grad in wanted.items():
         np.testing.assert_allclose(grads[name], grad, rtol=0, atol=1e-4 * np.abs(grad).max(), err_msg=name)

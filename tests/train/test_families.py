@@ -41,7 +41,8 @@ def loss_and_grads(implementation, dtype, shards):
     learner = dataclasses.replace(learner_on(SHAPE, 1, 1), model=model, placement=placement)
     placed = placement.place(random_weights(SHAPE)), placement.place_batch(batch, 1)
     with jax.numpy_dtype_promotion("standard"):
-        return jax.device_get(jax.jit(learner.loss_and_grads)(*placed, KEY, LOSS_SCALE))
+        losses, grads = jax.device_get(jax.jit(learner.losses_and_grads)(*placed, KEY, LOSS_SCALE))
+    return losses.cross_entropy, grads
 
 
 @pytest.mark.parametrize("family", [on("triton"), exhaustive("turing")], indirect=True)

@@ -92,9 +92,9 @@ def assert_matches_unsharded(learner, batch):
     shape, placement = learner.model.config, learner.placement
     weights = random_weights(shape)
     placed = placement.place(weights), placement.place_batch(batch, len(batch.tokens))
-    loss, grads = jax.jit(learner.loss_and_grads)(*placed, KEY)
+    loss, grads = jax.jit(learner.losses_and_grads)(*placed, KEY)
     wanted_loss, wanted = unsharded(shape)(weights, batch)
-    np.testing.assert_allclose(loss, wanted_loss, rtol=2e-6)
+    np.testing.assert_allclose(loss.cross_entropy, wanted_loss, rtol=2e-6)
     assert grads.keys() == wanted.keys()
     for name, grad in jax.device_get(wanted).items():
         assert np.abs(grad).max() > 0
@@ -182,7 +182,7 @@ def test_no_two_shards_drop_alike(rates, silenced):
     shape = dataclasses.replace(GPT2, attention_dropout=0.0, **rates)
     learner, weights = learner_on(shape, 2, 2, "ulysses"), random_weights(shape)
     weights |= {name: 0 * weight for name, weight in weights.items() if name.startswith(silenced)}
-    loss = functools.partial(jax.jit(lambda *x: learner.loss_and_grads(*x, KEY)[0]), weights)
+    loss = functools.partial(jax.jit(lambda *x: learner.losses_and_grads(*x, KEY)[0].cross_entropy), weights)
     ones, losses = np.ones((2, LENGTH), np.int32), []
     for row, column in ((0, 0), (0, LENGTH // 2), (1, 0), (1, LENGTH // 2)):
         targets = np.full_like(ones, IGNORED)

@@ -46,6 +46,8 @@ class ProgressDisplay:
         status = f"loss {row['loss']:.4f}  {throughput}  {left} left"
         if "loss_scale" in row:
             status += f"  scale {row['loss_scale']:.10g} ({row['skipped']} skipped)"
+        if "expert_load_max" in row:
+            status += f"  experts' load {row['expert_load_min']:.2f} to {row['expert_load_max']:.2f}"
         self._bar.update(self._task, completed=step, description=status)
 
         line_due = self._bar.disable and time.monotonic() >= self._next_line

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -37,9 +38,20 @@ class Setting:
     hardware: Hardware
     eps: float  # of every RMSNorm
 
-    def product(self, name: str, x: Rows, weights: Weights, outputs: int, *, halves: bool = False) -> Product:
-        tiles = choose_tiles(len(x.values), weights.matrix.shape, outputs, self.hardware)
-        return Product(name=name, tiles=tiles, eps=self.eps, halves=halves)
+    def product(
+        self,
+        name: str,
+        x: Rows,
+        weights: Weights,
+        outputs: int,
+        *,
+        halves: bool = False,
+        experts_along: int = 0,
+    ) -> Product:
+        tiles = choose_tiles(
+            len(x.values), weights.shape(experts_along), outputs, self.hardware, weights.matrix.shape[-1]
+        )
+        return Product(name=name, tiles=tiles, eps=self.eps, halves=halves, experts_along=experts_along)
 
 
 class Heads(NamedTuple):
@@ -64,21 +76,35 @@ def logits(x: Rows, matrix: jax.Array, setting: Setting) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "gated", "setting"))
-def activate(x: Rows, weights: Weights, activation: str, gated: bool, setting: Setting) -> Rows:
-    """The activation of the product, or if `gated`, that of its first half times its second half."""
+def activate(
+    x: Rows, weights: Weights, activation: str, gated: bool, setting: Setting, shares: jax.Array | None = None
+) -> Rows:
+    """The activation of the product, or if `gated`, that of its first half times its second half.
+
+    With experts, each row has as many in turn, and `shares`, float32 [rows, n], weighs them. The columns of
+    another row's experts are 0.
+    """
     product = setting.product("matvec_activate", x, weights, UNIT * (1 + gated), halves=gated)
 
-    def epilogue(tile: Index, _: None, out: Ref, __: Any) -> Finish:
+    def epilogue(tile: Index, shares: Ref, out: Ref, _: Any) -> Finish:
+        if shares is not None:
+            slot = lax.div(tile, np.int32(weights.matrix.shape[1] // product.tiles.outputs))
+            row, choice = (f(slot, np.int32(shares.shape[1])) for f in (lax.div, lax.rem))
+            share = shares[row, choice]
+
         def finish(sums: Strips) -> None:
             result = [ACTIVATIONS[activation](strip).value for strip in sums[: UNIT // STRIP]]
             if gated:
                 result = [gate * value for gate, value in zip(result, sums[UNIT // STRIP :], strict=True)]
+            if shares is not None:
+                is_own = plgpu.broadcasted_iota(jnp.int32, result[0].shape, 0, layout=strips.LAYOUT) == row
+                result = [jnp.where(is_own, strip * share, np.float32(0)) for strip in result]
             strips.store(result, out, tile * UNIT)
 
         return finish
 
     out_type = jax.ShapeDtypeStruct((product.tiles.rows, product.tiles.count * UNIT), x.values.dtype)
-    return Rows(product(x, weights, epilogue, None, out_type))
+    return Rows(product(x, weights, epilogue, shares, out_type))
 
 
 @functools.partial(jax.jit, static_argnames="setting")
@@ -89,7 +115,7 @@ def add_to_stream(
 
     The norm is stored before its division, so the input's dtype must have the range of the stream's.
     """
-    product = setting.product("matvec_add", x, weights, UNIT)
+    product = setting.product("matvec_add", x, weights, UNIT, experts_along=1)
     rows, count = product.tiles.rows, product.tiles.count
 
     def epilogue(tile: Index, operands: tuple[Ref, Ref], out: tuple[Ref, Rows | None], _: Any) -> Finish:

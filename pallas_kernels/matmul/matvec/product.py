@@ -43,6 +43,14 @@ class Weights(NamedTuple):
     matrix: jax.Array  # [outputs, columns]
     bias: jax.Array | None = None
     prefetched: jax.Array | None = None  # the next product's matrix, which is only prefetched
+    experts: jax.Array | None = None  # int32 [n]: `matrix` is [all experts, ...], and these count
+
+    def shape(self, along: int) -> tuple[int, ...]:
+        """Of the matrix that the experts make, side by side `along` an axis."""
+        times = 1 if self.experts is None else self.experts.shape[0]
+        return tuple(
+            size * (times if axis == along else 1) for axis, size in enumerate(self.matrix.shape[-2:])
+        )
 
 
 # Takes the tile's number, then the refs of its operands, outputs and scratch. It starts the loads that it
@@ -56,6 +64,7 @@ class Product:
     tiles: Tiles
     eps: float = 0.0  # of the norm that `Rows.squares` belongs to
     halves: bool = False  # a tile takes half its rows from each half of the weight
+    experts_along: int = 0  # see `Weights.shape`
 
     def __call__(
         self, x: Rows, weights: Weights, epilogue: Epilogue, operands: Any, out_type: Any, scratch: Any = ()
@@ -111,8 +120,20 @@ class _Program:
         self.tile = lax.axis_index("tile")
         self.part = lax.axis_index("part") if self.tiles.split > 1 else 0
         self.height = self.tiles.outputs // (1 + product.halves)
-        offsets = (0, weights.matrix.shape[0] // 2) if product.halves else (0,)
-        self.first_rows = [offset + self.tile * self.height for offset in offsets]
+        (outputs, columns), tile = weights.matrix.shape[-2:], self.tile
+        self.experts: list[Index] = []  # of each step, all read before the first is needed
+        if weights.experts is not None and product.experts_along == 0:
+            slot, tile = (f(tile, np.int32(outputs // self.tiles.outputs)) for f in (lax.div, lax.rem))
+            self.experts = [weights.experts[slot]]
+        elif weights.experts is not None:
+            slots = (lax.div(self.first_column(step), np.int32(columns)) for step in range(self.tiles.steps))
+            self.experts = [weights.experts[slot] for slot in slots]
+        offsets = (0, outputs // 2) if product.halves else (0,)
+        self.first_rows = [offset + tile * self.height for offset in offsets]
+
+    def first_column(self, step: Index) -> Index:
+        """A cluster's programs interleave their columns, so their first loads lie in the first columns."""
+        return (step * self.tiles.split + self.part) * np.int32(self.tiles.chunk)
 
     def run(self, start_epilogue: Callable[[], Callable[[Strips], None]]) -> None:
         tiles = self.tiles
@@ -141,10 +162,16 @@ class _Program:
 
     def load(self, step: Index, stage: Index) -> None:
         tiles, shared = self.tiles, self.shared
-        # A cluster's programs interleave their columns, so their first loads lie in the first columns.
-        columns = pl.ds((step * tiles.split + self.part) * tiles.chunk, tiles.chunk)
+        matrix, start = self.weights.matrix, self.first_column(step)
+        own = columns = pl.ds(start, tiles.chunk)
+        if self.experts:
+            expert = self.experts[0]
+            for later, its in enumerate(self.experts[1:], 1):
+                expert = jnp.where(step == later, its, expert)
+            within = pl.multiple_of(lax.rem(start, np.int32(matrix.shape[2])), tiles.chunk)
+            matrix, own = matrix.at[expert], pl.ds(within, tiles.chunk)
         for half, first in enumerate(self.first_rows):
-            source = self.weights.matrix.at[pl.ds(first, self.height), columns]
+            source = matrix.at[pl.ds(first, self.height), own]
             target = shared.weights.at[stage, pl.ds(half * self.height, self.height)]
             plgpu.copy_gmem_to_smem(source, target, shared.full.at[stage])
         # TMA gives zeros for absent rows. The start is traced, or the slice would be refused as too long.
@@ -200,7 +227,7 @@ class _Program:
         return strips.load(shared.transposed)
 
     def inverse_rms(self, squares: Strips) -> jax.Array:
-        columns = self.weights.matrix.shape[1]
+        columns = self.weights.matrix.shape[-1]
         index = plgpu.broadcasted_iota(jnp.int32, squares[0].shape, 1, layout=strips.LAYOUT)
         written = [jnp.where(index < columns // UNIT - n * STRIP, x, 0.0) for n, x in enumerate(squares)]
         return strips.each_column(lax.rsqrt(strips.row_sums(written) * (1 / columns) + self.product.eps))

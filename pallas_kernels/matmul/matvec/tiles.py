@@ -35,7 +35,7 @@ def refusal(rows: int, weight: jax.Array, hardware: Hardware) -> str | None:
         return f"it takes bfloat16 and float16 weights, not {weight.dtype}"
     if rows > MAX_ROWS:
         return f"it takes up to {MAX_ROWS} rows, not {rows}"
-    if weight.shape[0] % ROW_TILE or weight.shape[1] % UNIT or weight.size >= 2**31:
+    if weight.shape[-2] % ROW_TILE or weight.shape[-1] % UNIT or math.prod(weight.shape[-2:]) >= 2**31:
         return f"it takes weights of [{ROW_TILE}m, {UNIT}n] under 2**31 elements, not {list(weight.shape)}"
     return None
 
@@ -44,11 +44,16 @@ def padded(rows: int) -> int:
     return rows + -rows % ROW_TILE
 
 
-def choose_tiles(rows: int, shape: tuple[int, ...], outputs: int, hardware: Hardware) -> Tiles:
-    """Tiles of `outputs` rows of a weight. Where they are too few to fill the card, columns are split too."""
+def choose_tiles(rows: int, shape: tuple[int, ...], outputs: int, hardware: Hardware, run: int) -> Tiles:
+    """Tiles of `outputs` rows of a weight. Where they are too few to fill the card, columns are split too.
+
+    A step stays within a `run` of columns.
+    """
     count, units, rows = math.ceil(shape[0] / outputs), shape[1] // UNIT, padded(rows)
     split = _largest_divisor(units, min(hardware.multiprocessors // count, MAX_SPLIT))
-    chunk = UNIT * _largest_divisor(units // split, STAGE_BYTES // (2 * outputs * UNIT))
+    chunk = UNIT * _largest_divisor(
+        math.gcd(units // split, run // UNIT), STAGE_BYTES // (2 * outputs * UNIT)
+    )
     steps = shape[1] // (split * chunk)
     room = SHARED_BYTES - rows * outputs * (4 * split + 2)  # less the sums, and an epilogue's copy of them
     stages = max(room // (2 * (outputs + rows) * chunk), 2)
