@@ -1,6 +1,19 @@
 """The model families, a file each, and the translation between their configs and `GPTConfig`."""
 
-from jaxattn.architectures import gemma, gpt2, llama, mistral, olmo2, phi3, qwen, rope, smollm3, torchtitan
+from jaxattn.architectures import (
+    gemma,
+    gpt2,
+    llama,
+    mistral,
+    mixtral,
+    olmo2,
+    phi3,
+    qwen,
+    qwen_moe,
+    rope,
+    smollm3,
+    torchtitan,
+)
 from jaxattn.architectures.family import Family, Values
 from jaxattn.architectures.layout import Layout, slots
 from jaxattn.errors import CheckpointError, InputError
@@ -13,6 +26,7 @@ FAMILIES = (
     *(gpt2.FAMILY, llama.FAMILY, mistral.FAMILY, mistral.MINISTRAL, qwen.QWEN2, qwen.QWEN3),
     *(gemma.GEMMA, gemma.GEMMA2, gemma.GEMMA3, gemma.GEMMA3_MULTIMODAL),
     *(phi3.FAMILY, olmo2.FAMILY, smollm3.FAMILY),
+    *(mixtral.FAMILY, qwen_moe.QWEN2, qwen_moe.QWEN3),
 )
 LAYOUTS = (*(family.layout for family in FAMILIES), torchtitan.LAYOUT)
 MODEL_TYPES = ", ".join(family.model_type for family in FAMILIES)
@@ -63,6 +77,11 @@ def _family_of(settings: Settings) -> Family:
 
 
 def _read_transformers(settings: Settings, family: Family) -> Values:
+    if quantisation := settings.take("quantization_config", dict, None):
+        raise CheckpointError(
+            f"{settings.origin} has a quantization_config, for {quoted(quantisation.get('quant_method'))}. "
+            "Quantised checkpoints are not supported: use one in bf16, fp16 or float32."
+        )
     fields = family.read(settings)
     bos, eos = (
         settings.take_ids("bos_token_id", family.bos_id),
@@ -120,8 +139,11 @@ def _arithmetic(config: GPTConfig) -> Values:
     """The options that decide the logits, with their defaults filled in."""
     fields = {key: value for key, value in config.to_dict().items() if key not in _NOT_COMPARED}
     windows = {layer: window for layer in range(config.num_layers) if (window := config.window_of(layer))}
+    dense = [layer for layer in range(config.num_layers) if not config.has_experts(layer)]
     return fields | {
-        "mlp_width": config.inner_width,
+        "mlp_width": config.inner_width if dense else None,
+        "expert_width": config.num_experts and config.expert_inner_width,
+        "dense_layers": config.num_experts and dense,
         "num_kv_heads": config.kv_heads,
         "head_dim": config.head_size,
         "attention_scale": config.attention_scale_of(0),

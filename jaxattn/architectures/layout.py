@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -23,6 +22,16 @@ class Slot(NamedTuple):
     shape: Shape
     layer: int | None
     module: str
+
+    @property
+    def within(self) -> str:
+        """Its name within its block, if it has one."""
+        return self.name if self.layer is None else self.name.split(".", 2)[2]
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether its first axis counts experts."""
+        return self.module in ("mlp.experts.up", "mlp.experts.down")
 
 
 def slots(config: GPTConfig, stored: Iterable[str] | None = None) -> tuple[Slot, ...]:
@@ -61,20 +70,44 @@ def _walk(node: object, path: tuple[str, ...]) -> Iterator[Slot]:
             yield from _walk(child, (*path, str(name)))
 
 
+class Order(NamedTuple):
+    """How the values of a stored matrix, or of each in a stack, lie differently from ours."""
+
+    transposed: bool = False
+    interleaved: int | None = None
+    """In each run of so many rows, those of our first half alternate with those of our second."""
+    is_stack: bool = False
+
+    def turned(self, shape: Shape) -> Shape:
+        """Our shape from the stored one, or the reverse."""
+        return (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
+
+
+AS_OURS = Order()
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Another library's names for our modules. Several names are the pieces of a packed one."""
+    """Another library's names for our modules."""
 
     title: str
     layers: str
     signature: str
     """A pattern that tells this library's names from others', after the layer's number."""
     modules: Mapping[str, str]
+    """Several names are the pieces of a packed one, and {} is an expert's number. A key that names one
+    weight, and not its module, has whole names too."""
     trunk: str = ""
     """What transformers puts before every name but the head's."""
     transposed: bool = False
     """transformers stores the blocks' matrices as [in, out]."""
     interleaved_rope: bool = False
+    interleaved_experts: bool = False
+    """The experts' matrices are [in, out], and the gate's outputs alternate with the value's."""
+    also: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Other `modules` for the experts, which are read but not written."""
+    unused: Callable[[GPTConfig, Collection[str]], list[str]] = lambda config, names: []
+    """Of a checkpoint's names, those of weights that transformers leaves out too."""
 
     def renamed(self, title: str, **modules: str) -> "Layout":
         """The layout of a related family."""
@@ -85,12 +118,33 @@ class Layout:
         match = re.search(rf"(?<![^.]){self.layers}\.\d+\.({self.signature})\.", name)
         return name[: match.start()] if match else None
 
+    def names(self, slot: Slot) -> list[str]:
+        """Of the pieces of `slot`, without a prefix. There are none if this library has no such weight."""
+        block = "" if slot.layer is None else f"{self.layers}.{slot.layer}."
+        if slot.within in self.modules:
+            return [block + name for name in self.modules[slot.within].split()]
+        leaf = slot.name.rpartition(".")[2]
+        return [f"{block}{module}.{leaf}" for module in self.modules.get(slot.module, "").split()]
+
+    def shape(self, slot: Slot) -> Shape:
+        """Whose rows `pieces` counts. Experts that are stored apart follow each other's rows."""
+        is_apart = "{}" in self.names(slot)[0]
+        return (slot.shape[0] * slot.shape[1], *slot.shape[2:]) if is_apart else slot.shape
+
     def pieces(self, slot: Slot, config: GPTConfig) -> Iterator[tuple[str, range]]:
         """Yield the name, without a prefix, of each tensor that makes up `slot`, and its rows there."""
-        modules = self.modules[slot.module].split()
-        sizes = [slot.shape[0] // len(modules)] * len(modules)
-        if slot.module == "attention.qkv" and modules[1:]:
+        names, start = self.names(slot), 0
+        experts = slot.shape[0] if "{}" in names[0] else 1
+        sizes = [self.shape(slot)[0] // (experts * len(names))] * len(names)
+        if slot.module == "attention.qkv" and names[1:]:
             sizes = [n * config.head_size for n in (config.num_heads, config.kv_heads, config.kv_heads)]
-        block = "" if slot.layer is None else f"{self.layers}.{slot.layer}."
-        for module, size, end in zip(modules, sizes, itertools.accumulate(sizes), strict=True):
-            yield f"{block}{module}.{slot.name.rpartition('.')[2]}", range(end - size, end)
+        for expert in range(experts):
+            for name, size in zip(names, sizes, strict=True):
+                yield name.format(expert), range(start, start := start + size)
+
+    def order(self, slot: Slot, piece: int, config: GPTConfig) -> Order:
+        if self.interleaved_experts and slot.is_stack:
+            return Order(len(slot.shape) == 3, slot.shape[1] if slot.module.endswith("up") else None, True)
+        is_rotated = self.interleaved_rope and slot.module == "attention.qkv" and piece < 2
+        is_matrix = slot.layer is not None and len(slot.shape) == 2
+        return Order(self.transposed and is_matrix, config.head_size if is_rotated else None)

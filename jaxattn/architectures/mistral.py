@@ -5,11 +5,11 @@ from jaxattn.architectures.family import Family, Values
 from jaxattn.model.config import GPTConfig
 from jaxattn.utils.settings import Settings
 
-_DEFAULTS: Values = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+DEFAULTS: Values = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 
 
 def _read(settings: Settings) -> Values:
-    fields = llama.read_shared(settings, **_DEFAULTS)
+    fields = llama.read_shared(settings, **DEFAULTS)
     window = settings.take("sliding_window", int, 4096, nullable=True)
     return fields | llama.read_window(settings, fields["num_layers"], window, lambda layer: True)
 

@@ -5,6 +5,7 @@ import difflib
 import hashlib
 import math
 import os
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxattn.architectures import FAMILIES
-from jaxattn.architectures.layout import Layout, slots
+from jaxattn.architectures.layout import Layout, Slot, slots
 from jaxattn.checkpoints.low_rank import LowRank
 from jaxattn.checkpoints.source import Source, Weight
 from jaxattn.errors import CheckpointError, InputError
@@ -45,6 +46,11 @@ class LoRA:
         targets = list(all_targets(config, layouts_of(config)[0]))
         known = short_names(targets)
         wrong = next(wanted for wanted in self.targets if not any(_matches(x, wanted) for x in targets))
+        if any(f".{name}".endswith(f".{wrong}") for x in layouts_of(config) for name in _frozen(config, x)):
+            raise InputError(
+                f"lora.targets names {quoted(wrong)}, and LoRA leaves the experts and their router frozen. "
+                f"Choose among {', '.join(known)}, or train without --lora.rank."
+            )
         close = "".join(f" Did you mean {x!r}?" for x in difflib.get_close_matches(wrong, known, n=1))
         raise InputError(f"lora.targets names {quoted(wrong)}.{close} This model has {', '.join(known)}.")
 
@@ -141,17 +147,30 @@ def fingerprint(source: Source) -> str:
 
 
 def layouts_of(config: GPTConfig) -> list[Layout]:
-    """Those of transformers that could name this model's weights."""
+    """Those of transformers that could name this model's weights. The first names the most."""
     learned = config.position_encoding == "learned"
-    return [x.layout for x in FAMILIES if ("position_embedding" in x.layout.modules) == learned]
+    layouts = [x.layout for x in FAMILIES if ("position_embedding" in x.layout.modules) == learned]
+    return sorted(layouts, key=lambda layout: sum(not layout.names(slot) for slot in slots(config)))
 
 
 def all_targets(config: GPTConfig, layout: Layout) -> Iterator[Target]:
     for slot in slots(config):
-        if slot.layer is not None and len(slot.shape) == 2:
+        if slot.layer is not None and len(slot.shape) == 2 and not _is_routed(slot) and layout.names(slot):
             for name, rows in layout.pieces(slot, config):
                 module = layout.trunk + name.removesuffix(".weight")
                 yield Target(slot.name.removesuffix(".weight"), module, rows, slot.shape[1])
+
+
+def _is_routed(slot: Slot) -> bool:
+    return slot.is_stack or slot.module in ("mlp.router.logits", "mlp.shared_gate")
+
+
+def _frozen(config: GPTConfig, layout: Layout) -> Iterator[str]:
+    """The modules of the experts and the routers, in either of the layout's spellings."""
+    for names in (layout, layout.renamed(layout.title, **layout.also)):
+        for name in (name for slot in slots(config) if _is_routed(slot) for name in names.names(slot)):
+            yield (module := layout.trunk + name.format(0).removesuffix(".weight"))
+            yield from re.findall(r".*\.(?:experts|router)(?=\.)", module)
 
 
 def short_names(targets: Sequence[Target]) -> tuple[str, ...]:
@@ -162,6 +181,7 @@ def names_of(chosen: Sequence[Target], config: GPTConfig, layout: Layout) -> tup
     """The `LoRA.targets` that stand for just these: the short names if they do, else the whole ones."""
     short = short_names(chosen)
     is_whole = len(chosen) == sum(target.part in short for target in all_targets(config, layout))
+    is_whole &= not any(name.rpartition(".")[2] in short for name in _frozen(config, layout))
     return short if is_whole else tuple(target.name for target in chosen)
 
 

@@ -9,19 +9,20 @@ from pathlib import Path
 import numpy as np
 
 from jaxattn.architectures import changed_arithmetic, to_transformers
-from jaxattn.architectures.layout import Layout, slots
+from jaxattn.architectures.layout import AS_OURS, Layout, slots
 from jaxattn.checkpoints import peft
 from jaxattn.checkpoints.adapters import Adapted, all_targets, layouts_of
 from jaxattn.checkpoints.conversion import Conversion
+from jaxattn.checkpoints.copying import reorder
 from jaxattn.checkpoints.formats.safetensors_file import write_safetensors
 from jaxattn.checkpoints.fp16.report import FP16_MAX, NEAR_LIMIT, Fp16Report, check_fp16
 from jaxattn.checkpoints.opening import CONFIG_FILE
-from jaxattn.checkpoints.source import Progress, Source, copy_values, group_by_size, no_progress
+from jaxattn.checkpoints.source import Progress, Source, group_by_size, no_progress
 from jaxattn.checkpoints.tokenizer_files import merge_generation_ids, with_generation_ids
 from jaxattn.dtypes import float_dtype
 from jaxattn.errors import CheckpointError
 from jaxattn.model.config import GPTConfig
-from jaxattn.model.weights import is_norm
+from jaxattn.model.weights import stored_dtype
 from jaxattn.text.tokenizer import TOKENIZER_FILE, TOKENIZER_FILES, Tokenizer
 from jaxattn.text.tokenizer_config import SETTINGS_FILE, special_tokens
 from jaxattn.utils.files import PathLike, read_json, write_json
@@ -42,7 +43,8 @@ def plan_export(source: Source, dtype: str = "auto", progress: Progress = no_pro
     elif source.stored_dtypes in ({"float16"}, {"bfloat16"}):
         return Conversion(source, float_dtype(*source.stored_dtypes))
     else:  # beside fp16 matrices we keep the norms in float32
-        matrices = (piece for name, w in source.weights.items() if not is_norm(name) for piece in w.pieces)
+        narrow = (w for name, w in source.weights.items() if stored_dtype(name, "float16", ()) == "float16")
+        matrices = (piece for weight in narrow for piece in weight.pieces)
         chosen = float_dtype("float16" if all(p.stored.dtype == "float16" for p in matrices) else "float32")
     if chosen.name != "float16":
         return Conversion(source, chosen)
@@ -168,7 +170,7 @@ def _write_weights(
         dtype = conversion.dtype_of(slot.name) if slot.name in conversion.source.weights else conversion.dtype
         for name, rows in layout.pieces(slot, target):
             prefix = "" if slot.module == "head" else layout.trunk
-            sizes[prefix + name] = len(rows) * math.prod(slot.shape[1:]) * dtype.itemsize
+            sizes[prefix + name] = len(rows) * math.prod(layout.shape(slot)[1:]) * dtype.itemsize
     shards = group_by_size(sizes, SHARD_BYTES)
     tensors = _tensors(conversion, target, layout, progress)
     weight_map: dict[str, str] = {}
@@ -191,11 +193,10 @@ def _tensors(
     for slot in slots(target):
         present = slot.name in conversion.source.weights
         weight = next(ours)[1] if present else np.zeros(slot.shape, conversion.dtype)
-        for _, rows in layout.pieces(slot, target):
-            piece = weight[rows.start : rows.stop]
-            if layout.transposed and slot.layer is not None:
-                piece = piece.T
-            if not piece.flags.c_contiguous:
-                piece, strided = np.empty(piece.shape, piece.dtype), piece
-                copy_values(strided, piece)
+        for index, (_, rows) in enumerate(layout.pieces(slot, target)):
+            piece = weight.reshape(layout.shape(slot))[rows.start : rows.stop]
+            order = layout.order(slot, index, target)
+            if order != AS_OURS or not piece.flags.c_contiguous:
+                piece, own = np.empty(order.turned(piece.shape), piece.dtype), piece
+                reorder(piece, own, order, to_stored=True)
             yield piece

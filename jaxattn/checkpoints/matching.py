@@ -61,16 +61,16 @@ class StateDict:
         Families that share a library's names differ in the details, so the config's `layout` comes first.
         """
         self.layout, self._root = self._recognise((layout, self.layout))
-        stored, modules = list(self._left), self.layout.modules
-        if ("position_embedding" in modules) != (config.position_encoding == "learned") or any(
-            slot.module not in modules for slot in slots(config, stored)
+        stored, usual = list(self._left), self.layout
+        if ("position_embedding" in usual.modules) != (config.position_encoding == "learned") or not all(
+            map(usual.names, slots(config, stored))
         ):
             raise CheckpointError(
                 f"{self.origin} has the tensors of {self.layout.title}, and {config_origin} describes "
                 "another architecture. Give the model's own config with --config."
             )
         self._config_origin = config_origin
-        self._transposed = self._stores_in_by_out()
+        self.layout = self._as_stored(slots(config, stored))
         warnings: tuple[str, ...] = ()
         if config.tie_embeddings and not self._tie(config):
             config = dataclasses.replace(config, tie_embeddings=False)
@@ -79,6 +79,8 @@ class StateDict:
                 "both are kept. Set tie_word_embeddings to false there.",
             )
         weights = {slot.name: self._weight(slot, config) for slot in slots(config, stored)}
+        inner = [name.removeprefix(self._root) for name in self._left if name.startswith(self._root)]
+        unused = [self._left.pop(self._root + name)[0] for name in usual.unused(config, inner)]
         buffers = [name for name in self._left if _BUFFERS.search(name) or _TRAINING_STATE.match(name)]
         if extra := [self._left[name][0] for name in sorted(self._left.keys() - buffers)]:
             others = f", as are {len(extra) - 1} more" if extra[1:] else ""
@@ -87,13 +89,17 @@ class StateDict:
                 f"{config_origin} has no place for it. Check that the config is this model's; adapters "
                 "must be merged first, and other heads removed."
             )
-        notes = (f"Skipped what are no weights: {listed(buffers)}.",) if buffers else ()
+        notes: tuple[str, ...] = (f"Skipped what are no weights: {listed(buffers)}.",) if buffers else ()
+        if unused:
+            notes += (
+                f"Skipped {len(unused)} tensors that the next token does not depend on: {listed(unused)}.",
+            )
         if self._no_text:
             warnings += (
                 f"{self.origin} is multimodal. This is its text model, without {len(self._no_text)} tensors "
                 "for images.",
             )
-        return Source(config, weights, notes=notes, warnings=warnings, layout=self.layout)
+        return Source(config, weights, notes=notes, warnings=warnings, layout=usual)
 
     def _recognise(self, layouts: Iterable[Layout]) -> tuple[Layout, str]:
         names = [name for name in self._left if not _TRAINING_STATE.match(name)]
@@ -116,6 +122,13 @@ class StateDict:
         ]
         return next((name for name in names if name in self._left), names[0])
 
+    def _as_stored(self, wanted: Iterable[Slot]) -> Layout:
+        """The layout with this checkpoint's choices, where its library has two."""
+        layout = dataclasses.replace(self.layout, transposed=self._stores_in_by_out())
+        other = dataclasses.replace(layout, modules={**layout.modules, **layout.also})
+        stack = next((slot for slot in wanted if slot.is_stack), None)
+        return other if stack and self._root + other.names(stack)[0].format(0) in self._left else layout
+
     def _stores_in_by_out(self) -> bool:
         """transformers' GPT-2 does, nanoGPT and llm.c do not. The packed projection is never square."""
         qkv = f"{self._root}{self.layout.layers}.0.{self.layout.modules['attention.qkv']}.weight"
@@ -136,7 +149,7 @@ class StateDict:
         return same
 
     def _weight(self, slot: Slot, config: GPTConfig) -> Weight:
-        pieces = []
+        pieces, shape = [], self.layout.shape(slot)
         for index, (short, rows) in enumerate(self.layout.pieces(slot, config)):
             plain = self._head_name() if slot.module == "head" else self._root + short
             if plain not in self._left:
@@ -146,12 +159,10 @@ class StateDict:
                     f"needs it. Check that the checkpoint is whole and the config is its own.{tie}"
                 )
             name, tensor = self._left.pop(plain)
-            shape = (len(rows), *slot.shape[1:])
-            transposed = self._transposed and slot.layer is not None and len(shape) == 2
-            self._check(name, tensor, shape[::-1] if transposed else shape)
-            rotated = self.layout.interleaved_rope and slot.module == "attention.qkv" and index < 2
-            pieces.append(Piece(name, tensor, transposed, config.head_size if rotated else None))
-        return Weight(tuple(pieces))
+            order = self.layout.order(slot, index, config)
+            self._check(name, tensor, order.turned((len(rows), *shape[1:])))
+            pieces.append(Piece(name, tensor, order))
+        return Weight(tuple(pieces), stack=None if shape == slot.shape else slot.shape)
 
     def _check(self, name: str, tensor: StoredTensor, shape: Shape) -> None:
         if tensor.dtype not in FLOATS:

@@ -11,13 +11,13 @@ from typing import Any, Self
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxattn.architectures.layout import Layout
+from jaxattn.architectures.layout import AS_OURS, Layout, Order
+from jaxattn.checkpoints.copying import copy_values, reorder
 from jaxattn.checkpoints.formats.tensor import Shape, StoredTensor
 from jaxattn.checkpoints.low_rank import LowRank
 from jaxattn.model.config import GPTConfig
+from jaxattn.model.weights import is_always_float32
 from jaxattn.text.tokenizer import TOKENIZER_FILE, TOKENIZER_FILES, Tokenizer
-
-_TILE = 512
 
 Progress = Callable[[str, float], None]
 """A callback that takes the name of a stage and the fraction of it that is done."""
@@ -29,21 +29,11 @@ class Piece:
 
     name: str
     stored: StoredTensor
-    transposed: bool = False
-    interleaved_head: int | None = None
-    """The head dim, if RoPE pairs rows 2i and 2i + 1 of each head."""
+    order: Order = AS_OURS
 
     @property
     def shape(self) -> Shape:
-        return self.stored.shape[::-1] if self.transposed else self.stored.shape
-
-    def copy_to(self, target: np.ndarray) -> None:
-        values = self.stored.read().T if self.transposed else self.stored.read()
-        if self.interleaved_head:
-            pairs, rest = self.interleaved_head // 2, values.shape[1:]
-            values = values.reshape(-1, pairs, 2, *rest).swapaxes(1, 2)
-            target = target.reshape(-1, 2, pairs, *rest)
-        copy_values(values, target)
+        return self.order.turned(self.stored.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +42,8 @@ class Weight:
 
     pieces: tuple[Piece, ...]
     updates: tuple[LowRank, ...] = ()
+    stack: Shape | None = None
+    """The shape, if the pieces are single experts'."""
 
     @classmethod
     def of(cls, name: str, values: np.ndarray) -> Self:
@@ -59,7 +51,7 @@ class Weight:
 
     @property
     def shape(self) -> Shape:
-        return (sum(piece.shape[0] for piece in self.pieces), *self.pieces[0].shape[1:])
+        return self.stack or (sum(piece.shape[0] for piece in self.pieces), *self.pieces[0].shape[1:])
 
     @property
     def num_values(self) -> int:
@@ -70,12 +62,13 @@ class Weight:
         if self.updates:
             return self._merged(np.dtype(dtype))
         first, *others = self.pieces
-        unchanged = not (others or first.transposed or first.interleaved_head)
+        unchanged = not (others or self.stack or first.order.transposed or first.order.interleaved)
         if unchanged and first.stored.dtype == np.dtype(dtype).name:
             return first.stored.read()
         whole, row = np.empty(self.shape, dtype), 0
+        rows = whole.reshape(-1, *first.shape[1:])
         for piece in self.pieces:
-            piece.copy_to(whole[row : row + piece.shape[0]])
+            reorder(piece.stored.read(), rows[row : row + piece.shape[0]], piece.order)
             row += piece.shape[0]
         return whole
 
@@ -113,7 +106,9 @@ class Source:
 
     @property
     def stored_dtypes(self) -> set[str]:
-        return {piece.stored.dtype for weight in self.weights.values() for piece in weight.pieces}
+        """Of all but the weights that are float32 in any model."""
+        weights = (weight for name, weight in self.weights.items() if not is_always_float32(name))
+        return {piece.stored.dtype for weight in weights for piece in weight.pieces}
 
     def tokenizer_files(self) -> dict[str, Path]:
         """By name, each from the first folder that has it."""
@@ -145,24 +140,3 @@ def group_by_size(sizes: dict[str, int], limit: int) -> list[list[str]]:
         groups[-1].append(name)
         total += size
     return groups
-
-
-def copy_values(values: np.ndarray, target: np.ndarray) -> None:
-    """Copy into another dtype or order, faster than NumPy does by itself."""
-    if values.dtype == target.dtype:  # NumPy's quick loops are for its own types, and bf16 is not one
-        values, target = values.view(f"u{values.itemsize}"), target.view(f"u{target.itemsize}")
-    with np.errstate(over="ignore", invalid="ignore"):
-        if values.ndim == 2 and values.strides[0] < values.strides[1]:
-            _transpose(values.T, target)
-        else:
-            target[...] = values
-
-
-def _transpose(values: np.ndarray, target: np.ndarray) -> None:
-    """A blocked transpose. The tile fits the cache, and is padded against conflict misses."""
-    tile = np.empty((_TILE, _TILE + 32), values.dtype)
-    for row, column in itertools.product(*(range(0, size, _TILE) for size in values.shape)):
-        block = values[row : row + _TILE, column : column + _TILE]
-        staged = tile[: block.shape[0], : block.shape[1]]
-        staged[...] = block
-        target[column : column + _TILE, row : row + _TILE] = staged.T

@@ -62,6 +62,10 @@ def is_norm(name: str) -> bool:
     return name.rpartition(".")[0].endswith("_norm")
 
 
+def is_always_float32(name: str) -> bool:
+    return name.endswith(".selection_bias")
+
+
 def part_of(name: str) -> str:
     """Return the part, as `GPT`'s `float32_parts` names it, to which a weight belongs."""
     steps = name.split(".")
@@ -70,7 +74,7 @@ def part_of(name: str) -> str:
 
 def stored_dtype(name: str, param_dtype: DTypeLike, float32_parts: Collection[str]) -> jnp.dtype:
     """Return the dtype in which `GPT` keeps a weight."""
-    if part_of(name) in float32_parts or name.endswith(".selection_bias"):
+    if part_of(name) in float32_parts or is_always_float32(name):
         return jnp.dtype(jnp.float32)
     return wide_if_fp16(param_dtype) if is_norm(name) else jnp.dtype(param_dtype)
 

@@ -20,9 +20,11 @@ LOADABLE = sorted(path.parent.name for path in CASES.glob("*/expected.npz"))
 REFUSED = sorted(path.parent.name for path in CASES.glob("*/expected.txt"))
 HUB_MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 TOLERANCE = 2e-4
+EXPERT_CASES = ("mixtral_window", "qwen2_moe_shared_expert", "qwen3_moe_yarn")
 FAMILY_CASES = (
     *("gemma_tied", "gemma2_soft_caps", "gemma3_two_ropes", "gemma3_multimodal", "phi3_partial_rope"),
     *("olmo2_post_norms", "smollm3_no_rope", "ministral_mixed_windows", "qwen3_yarn"),
+    *EXPERT_CASES,
 )
 # One for each family, format and kind of config.
 _REPRESENTATIVE = (

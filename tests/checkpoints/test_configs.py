@@ -38,7 +38,7 @@ LLAMA, GPT2, QWEN, TITAN = "llama3_rope_tied", "gpt2_bf16_safetensors", "qwen2_q
         (LLAMA, {"rms_norm_eps": float("nan")}, "norm_eps"),
         (LLAMA, {"num_hidden_layers": 10**12}, "1000000000000"),
         (LLAMA, {"vocab_size": 2**31 - 1}, "2147483647"),
-        (LLAMA, {"model_type": "mixtral"}, "mixtral.*unsupported"),
+        (LLAMA, {"model_type": "olmoe"}, "olmoe.*unsupported"),
         (LLAMA, {"model_type": "gpt2", "rope_parameters": DROP}, "attention|head_dim|hidden_act"),
         (QWEN, {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
         (GPT2, {"add_cross_attention": True}, "add_cross_attention"),

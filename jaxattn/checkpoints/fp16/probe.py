@@ -17,8 +17,10 @@ from jaxattn.checkpoints.source import Progress, Source
 from jaxattn.errors import InputError
 from jaxattn.model.backends import Context, WholeSequence
 from jaxattn.model.block import Block, Kept, run_layers
+from jaxattn.model.experts import ExpertLinear
 from jaxattn.model.gpt import GPT
 from jaxattn.model.layers import Linear, Residual
+from jaxattn.model.router import Router, Routing
 from jaxattn.model.weights import abstract_model, part_of, stored_dtype
 
 _TOKENS = 64
@@ -110,12 +112,12 @@ class _TwoPasses:
         weights = {name.split(".", 2)[2]: x for name, x in self._read(part).items()}
         narrowed = {name: x.astype(stored_dtype(name, jnp.float16, ())) for name, x in weights.items()}
         exact, half = _holding(self.exact.blocks[layer], weights), _holding(self.half.blocks[layer], narrowed)
-        after, peak = _run_watched(exact, sublayer, streams[0], context)
-        error = _relative_error(after, _run_sublayer(half, sublayer, streams[0], context))
+        after, peak, routing = _run_watched(exact, sublayer, streams[0], context)
+        error = _relative_error(after, _run_sublayer(half, sublayer, streams[0], context, routing))
         self.residual_peak = max(self.residual_peak, float(np.abs(after).max()))
         if self._judge(part, PartProbe(float(peak), error)):
             return after, _run_watched(exact, sublayer, streams[1], context)[0]
-        return after, _run_sublayer(half, sublayer, streams[1], context)
+        return after, _run_sublayer(half, sublayer, streams[1], context, None)
 
     def logits(self, streams: Streams) -> tuple[np.ndarray, np.ndarray]:
         part = "token_embedding" if self.source.config.tie_embeddings else "head"
@@ -150,21 +152,39 @@ def _holding[M: nnx.Module](module: M, weights: Mapping[str, ArrayLike]) -> M:
     return jax.tree.map_with_path(lambda path, _: weights.get(name_of(path[:-1])), module)
 
 
-def _sublayer(block: Block, sublayer: str, stream: Array, context: Context) -> Array:
+def _sublayer(block: Block, sublayer: str, stream: Array, context: Context) -> tuple[Array, Routing | None]:
     if sublayer == "attention":
         normed = block.input_norm(Residual(stream), context.backend)
-        return block.attention_sublayer(normed, context)[0].added()
-    return block.mlp_sublayer(Residual(stream), context)[0].added()
+        return block.attention_sublayer(normed, context)[0].added(), None
+    after, routing = block.mlp_sublayer(Residual(stream), context)
+    return after.added(), routing
 
 
 _embed, _normalise, _logits = jax.jit(GPT.embed), jax.jit(GPT.normalise), jax.jit(GPT.logits)
-_run_sublayer = jax.jit(_sublayer, static_argnums=1)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _run_watched(block: Block, sublayer: str, stream: Array, context: Context) -> tuple[Array, Array]:
+def _run_sublayer(
+    block: Block, sublayer: str, stream: Array, context: Context, routing: Routing | None
+) -> Array:
+    """A `routing` replaces the router's. Any rounding flips a near tie, which says nothing about fp16."""
+    if routing is not None:
+        block = nnx.recursive_map(lambda _, x: (lambda *_: routing) if isinstance(x, Router) else x, block)
+    return _sublayer(block, sublayer, stream, context)[0]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _run_watched(block: Block, sublayer: str, stream: Array, context: Context) -> tuple[Array, Array, Any]:
     """Also returns the largest magnitude of the values that the sublayer holds in its own dtype."""
     held: list[Array] = []
+
+    class WatchedExperts(ExpertLinear):
+        def __init__(self, inner: ExpertLinear) -> None:
+            self.weight, self.bias = inner.weight, inner.bias
+
+        def __call__(self, x: Array, *arguments: Any, **options: Any) -> Array:
+            held.extend([x, super().__call__(x, *arguments, **options)])
+            return held[-1]
 
     class WatchedLinear(Linear):
         def __init__(self, inner: Linear) -> None:
@@ -180,9 +200,14 @@ def _run_watched(block: Block, sublayer: str, stream: Array, context: Context) -
             held.extend([query, key, value])
             return super().attend(query, key, value, cache, **options)
 
-    block = nnx.recursive_map(lambda _, x: WatchedLinear(x) if isinstance(x, Linear) else x, block)
-    after = _sublayer(block, sublayer, stream, context._replace(backend=WatchedAttention()))
-    return after, jnp.stack([jnp.abs(values).max() for values in held]).max()
+    def watched(_: Any, x: Any) -> Any:
+        if isinstance(x, ExpertLinear):
+            return WatchedExperts(x)
+        return WatchedLinear(x) if isinstance(x, Linear) else x
+
+    block = nnx.recursive_map(watched, block)
+    after, routing = _sublayer(block, sublayer, stream, context._replace(backend=WatchedAttention()))
+    return after, jnp.stack([jnp.abs(values).max() for values in held]).max(), routing
 
 
 def _rounded(x: np.ndarray) -> np.ndarray:

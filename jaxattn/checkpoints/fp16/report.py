@@ -9,7 +9,7 @@ from jaxattn.checkpoints.fp16.probe import PartProbe, Probe, run_probe
 from jaxattn.checkpoints.source import Piece, Progress, Source, no_progress
 from jaxattn.errors import CheckpointError
 from jaxattn.model.gpt import part_names
-from jaxattn.model.weights import is_norm, part_of
+from jaxattn.model.weights import part_of, stored_dtype
 from jaxattn.utils.terminal import listed, quoted
 
 FP16_MAX = 65504.0
@@ -91,7 +91,7 @@ class Fp16Report:
         return {part: probe for part, probe in parts.items() if part not in self.float32_parts}
 
     def _tensors_of(self, part: str) -> str:
-        return listed([t.name for t in self.tensors if t.part == part and t.name.endswith("weight")], 4)
+        return listed([t.name for t in self.tensors if t.part == part and not t.name.endswith("bias")], 4)
 
 
 def check_fp16(source: Source, *, keep_float32: bool, progress: Progress = no_progress) -> Fp16Report:
@@ -101,7 +101,8 @@ def check_fp16(source: Source, *, keep_float32: bool, progress: Progress = no_pr
     """
     tensors = []
     for index, (name, weight) in enumerate(source.weights.items()):
-        tensors += [_range_of(piece, None if is_norm(name) else part_of(name)) for piece in weight.pieces]
+        part = part_of(name) if stored_dtype(name, "float16", ()) == "float16" else None
+        tensors += [_range_of(piece, part) for piece in weight.pieces]
         progress("Checking ranges", (index + 1) / len(source.weights))
     overflowing = {tensor.part for tensor in tensors if tensor.overflows and tensor.part}
     kept = set(source.float32_parts) | (overflowing if keep_float32 else set())
@@ -121,6 +122,8 @@ def _overflows(probe: PartProbe) -> bool:
 
 def _range_of(piece: Piece, part: str | None) -> TensorRange:
     values = piece.stored.read()
+    if values.ndim == 3:  # one expert is far more than a step
+        values = values.reshape(-1, values.shape[2])
     rows = max(1, _VALUES_A_STEP * len(values) // values.size)
     largest, overflows, zeros = 0.0, 0, 0
     for start in range(0, len(values), rows):

@@ -21,6 +21,8 @@ GEMMA2 = GEMMA | MIXED | {"query_pre_attn_scalar": 20, "final_logit_softcapping"
 GEMMA3_ROPE = {"full_attention": make.rope(500.0, "linear", factor=4.0), "sliding_attention": make.rope(30.0)}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 16}
 RAMP = {"beta_fast": 2.0, "beta_slow": 0.2, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5}
+QWEN_MOE = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
+QWEN_MOE |= {"use_sliding_window": True, "sliding_window": 6}
 CASES = {
     "gemma_tied": ("gemma", GEMMA | {"tie_word_embeddings": True}),
     "gemma2_soft_caps": ("gemma2", GEMMA2 | {"attn_logit_softcapping": 1.5}),
@@ -35,12 +37,33 @@ CASES = {
         {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5, "mlp_bias": True},
     ),
     "ministral_mixed_windows": ("ministral", MIXED | {"head_dim": 10}),
+    "mixtral_window": ("mixtral", {"num_local_experts": 4, "intermediate_size": 12, "sliding_window": 7}),
+    "qwen2_moe_shared_expert": (
+        "qwen2_moe",
+        QWEN_MOE | {"shared_expert_intermediate_size": 20, "decoder_sparse_step": 2},
+    ),
+    "qwen3_moe_yarn": (
+        "qwen3_moe",
+        QWEN_MOE
+        | {"norm_topk_prob": True, "mlp_only_layers": [1], "head_dim": 12, "attention_bias": True}
+        | {"rope_parameters": make.rope(100.0, "yarn", **YARN)},
+    ),
     "qwen3_yarn": ("qwen3", {"head_dim": 16, "rope_parameters": make.rope(100.0, "yarn", **YARN)}),
 }
 
 
+def special_weight(name, shape):
+    """For the tensors that `make.random_weight` does not know."""
+    if len(shape) == 3:
+        return (torch.randn(shape) / shape[2] ** 0.5).to(BF16)
+    return None
+
+
 def one_family(folder, model_type, settings):
     model = make.llama(BF16, model_type, **SIZES | settings)
+    for name, weight in model.state_dict().items():
+        if (values := special_weight(name, weight.shape)) is not None:
+            weight.copy_(values)
     if model_type == "gemma":  # or a tied model with scaled embeddings only repeats its last token
         model.model.embed_tokens.weight.mul_(1 / 8)
     make.save_hf_bf16(model, folder)
