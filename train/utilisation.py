@@ -5,7 +5,10 @@ import re
 
 import jax.numpy as jnp
 
+from jaxattn.architectures.layout import slots
 from jaxattn.model import GPTConfig
+
+_TABLES = ("token_embedding", "position_embedding", "layer_inputs.table", "head")
 
 # NVIDIA's figures in TFLOP/s, for dense 16-bit products with float32 sums, by the driver's whole name:
 # a partition of a card, or a variant that is not listed, has another peak.
@@ -36,14 +39,19 @@ def operations_per_token(shape: GPTConfig, length: int, adapter_weights: int = 0
 
 
 def matrix_weights(shape: GPTConfig) -> int:
-    """The weights by which each token is multiplied: the head's, but no table that is only looked up."""
-    attention = 2 * (shape.num_heads + shape.kv_heads) * shape.head_size
-    mlp = (3 if shape.gated_mlp else 2) * shape.inner_width
-    return shape.width * (shape.num_layers * (attention + mlp) + shape.vocab_size)
+    """The weights by which each token is multiplied: the head's and its own experts', but no mere table."""
+    total = shape.width * shape.vocab_size
+    for slot in slots(shape):
+        if slot.name.endswith(".weight") and len(slot.shape) > 1 and slot.module not in _TABLES:
+            total += math.prod(slot.shape[-2:]) * (shape.experts_per_token if slot.is_stack else 1)
+    return total
 
 
 def attention_operations(shape: GPTConfig, length: int) -> float:
     """Of the forward pass, for a token. Only the keys that it sees count."""
-    windows = [min(shape.window_of(layer) or length, length) for layer in range(shape.num_layers)]
-    pairs = sum(window * length - math.comb(window, 2) for window in windows)
-    return 4 * shape.num_heads * shape.head_size * pairs / length
+    total = 0
+    for layer in range(shape.num_layers):
+        window = min(shape.window_of(layer) or length, length)
+        pairs = window * length - math.comb(window, 2)
+        total += pairs * (shape.head_size_of(layer) + shape.value_size_of(layer))
+    return 2 * shape.num_heads * total / length

@@ -1,8 +1,11 @@
 """The model families, a file each, and the translation between their configs and `GPTConfig`."""
 
 from jaxattn.architectures import (
+    deepseek,
     gemma,
+    gemma4,
     gpt2,
+    gpt_oss,
     llama,
     mistral,
     mixtral,
@@ -26,7 +29,8 @@ FAMILIES = (
     *(gpt2.FAMILY, llama.FAMILY, mistral.FAMILY, mistral.MINISTRAL, qwen.QWEN2, qwen.QWEN3),
     *(gemma.GEMMA, gemma.GEMMA2, gemma.GEMMA3, gemma.GEMMA3_MULTIMODAL),
     *(phi3.FAMILY, olmo2.FAMILY, smollm3.FAMILY),
-    *(mixtral.FAMILY, qwen_moe.QWEN2, qwen_moe.QWEN3),
+    *(mixtral.FAMILY, qwen_moe.QWEN2, qwen_moe.QWEN3, gpt_oss.FAMILY, deepseek.FAMILY),
+    *(gemma4.FAMILY, gemma4.MULTIMODAL),
 )
 LAYOUTS = (*(family.layout for family in FAMILIES), torchtitan.LAYOUT)
 MODEL_TYPES = ", ".join(family.model_type for family in FAMILIES)
@@ -141,12 +145,15 @@ def _arithmetic(config: GPTConfig) -> Values:
     windows = {layer: window for layer in range(config.num_layers) if (window := config.window_of(layer))}
     dense = [layer for layer in range(config.num_layers) if not config.has_experts(layer)]
     return fields | {
-        "mlp_width": config.inner_width if dense else None,
+        "mlp_width": config.inner_width if dense or config.experts_beside_mlp else None,
         "expert_width": config.num_experts and config.expert_inner_width,
         "dense_layers": config.num_experts and dense,
         "num_kv_heads": config.kv_heads,
         "head_dim": config.head_size,
-        "attention_scale": config.attention_scale_of(0),
+        "global_head_dim": config.global_head_dim if config.global_head_dim != config.head_size else None,
+        "global_kv_heads": config.global_kv_heads if config.global_kv_heads != config.kv_heads else None,
+        "value_head_dim": config.kv_latent_dim and config.value_size_of(0),
+        "attention_scale": float(f"{config.attention_scale_of(0):.10g}"),  # far finer than float32
         "sliding_window": max(windows.values(), default=None),
         "window_layers": list(windows),
         "no_rope_layers": sorted(set(config.no_rope_layers)),

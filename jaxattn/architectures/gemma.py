@@ -5,6 +5,7 @@ Gemma 2 adds a norm after each sublayer, soft caps and windows. Gemma 3 has QK-n
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 from jaxattn.architectures import llama
@@ -29,8 +30,8 @@ _FIRST = {"hidden_size": 3072, "intermediate_size": 24576, "num_hidden_layers": 
 _LATER = {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26}
 _LATER |= {"num_attention_heads": 8, "num_key_value_heads": 4}
 _TANH = "gelu_pytorch_tanh"
-_LOGIT_CAP = Key("final_logit_softcapping", "logit_soft_cap", float, None, nullable=True)
-_CAPS = _LOGIT_CAP, Key("attn_logit_softcapping", "attention_soft_cap", float, 50.0, nullable=True)
+LOGIT_CAP = Key("final_logit_softcapping", "logit_soft_cap", float, None, nullable=True)
+_CAPS = LOGIT_CAP, Key("attn_logit_softcapping", "attention_soft_cap", float, 50.0, nullable=True)
 _VISION_KEYS = ("mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index")
 
 
@@ -65,32 +66,43 @@ def _read_gemma2(settings: Settings) -> Values:
     return _read_later(settings, 2) | read_keys(settings, _CAPS, final_logit_softcapping=30.0)
 
 
-def _read_gemma3(settings: Settings) -> Values:
-    """transformers 5 has rope_parameters for each type of layer."""
+def read_window_theta(settings: Settings) -> float:
+    """transformers 5 has rope_parameters for each type of layer. This leaves those of the full ones."""
     by_type = Settings(settings.take("rope_parameters", dict, {}), f"rope_parameters of {settings.origin}")
     settings.put("rope_parameters", by_type.take("full_attention", dict, {}))
     local = Settings(by_type.take("sliding_attention", dict, {}), f"the windows' {by_type.origin}")
     theta = local.take("rope_theta", float, settings.take("rope_local_base_freq", float, 1e4))
     local.require("rope_type", "default")
+    local.require("partial_rotary_factor", 1)
     for part in (by_type, local):
         part.finish(strict=True)
+    return theta
+
+
+def _read_gemma3(settings: Settings) -> Values:
+    theta = read_window_theta(settings)
     period = settings.take("sliding_window_pattern", int, 6)
     fields = _read_later(settings, period, vocab_size=262208, max_position_embeddings=131072, rope_theta=1e6)
     if "sliding_window" in fields and (theta != fields["rope_theta"] or "rope_scaling" in fields):
         fields["window_rope_theta"] = theta
-    return fields | read_keys(settings, [_LOGIT_CAP]) | {"qk_norm": True}
+    return fields | read_keys(settings, [LOGIT_CAP]) | {"qk_norm": True}
 
 
-def _read_multimodal(settings: Settings) -> Values:
-    """The text model. The outer config's end ids and tying come first."""
-    settings.take("vision_config", dict, None)
-    for key in _VISION_KEYS:
+def keep_text_config(settings: Settings, model_type: str, token_keys: Iterable[str]) -> None:
+    """Make a multimodal config its text model's. The outer config's end ids and tying come first."""
+    for key in ("vision_config", "audio_config"):
+        settings.take(key, dict, None)
+    for key in token_keys:
         settings.take(key, int, None)
     for key, value in settings.take("text_config", dict, {}).items():
         if key not in settings:
             settings.put(key, value)
-    settings.require("model_type", "gemma3_text")
+    settings.require("model_type", model_type)
     settings.take("architectures", list, None)
+
+
+def _read_multimodal(settings: Settings) -> Values:
+    keep_text_config(settings, "gemma3_text", _VISION_KEYS)
     return _read_gemma3(settings)
 
 
@@ -109,7 +121,7 @@ def _write_later(config: GPTConfig, *keys: Key) -> Values | None:
 
 
 def _write_gemma3(config: GPTConfig) -> Values | None:
-    values = _write_later(config, _LOGIT_CAP)
+    values = _write_later(config, LOGIT_CAP)
     return values and values | {"rope_local_base_freq": config.window_rope_theta or config.rope_theta}
 
 

@@ -42,13 +42,15 @@ def slots(config: GPTConfig, stored: Iterable[str] | None = None) -> tuple[Slot,
     """
     if stored is not None:
         numbers = {part for name in stored for part in name.split(".") if part.isdecimal()}
-        if config.num_layers > len(numbers) + 1:
+        if config.num_layers > (count := len(numbers) + 1):
             config = dataclasses.replace(
                 config,
-                num_layers=len(numbers) + 1,
-                window_layers=None,
+                num_layers=count,
+                window_layers=config.window_layers and tuple(x for x in config.window_layers if x < count),
+                shared_kv_layers=(shared := max(config.shared_kv_layers - config.num_layers + count, 0)),
+                shared_kv_mlp_width=config.shared_kv_mlp_width if shared else None,
                 no_rope_layers=(),
-                dense_layers=tuple(x for x in config.dense_layers if x <= len(numbers)),
+                dense_layers=tuple(x for x in config.dense_layers if x < count),
             )
     return _traced_slots(config)
 
@@ -119,12 +121,17 @@ class Layout:
         return name[: match.start()] if match else None
 
     def names(self, slot: Slot) -> list[str]:
-        """Of the pieces of `slot`, without a prefix. There are none if this library has no such weight."""
+        """Of the pieces of `slot`, without a prefix."""
         block = "" if slot.layer is None else f"{self.layers}.{slot.layer}."
         if slot.within in self.modules:
             return [block + name for name in self.modules[slot.within].split()]
         leaf = slot.name.rpartition(".")[2]
         return [f"{block}{module}.{leaf}" for module in self.modules.get(slot.module, "").split()]
+
+    def fits(self, slot: Slot, config: GPTConfig) -> bool:
+        """Whether this library has such a weight."""
+        count = len(self.names(slot))
+        return count in (1, len(config.qkv_rows_of(0))) if slot.module == "attention.qkv" else count > 0
 
     def shape(self, slot: Slot) -> Shape:
         """Whose rows `pieces` counts. Experts that are stored apart follow each other's rows."""
@@ -137,10 +144,11 @@ class Layout:
         experts = slot.shape[0] if "{}" in names[0] else 1
         sizes = [self.shape(slot)[0] // (experts * len(names))] * len(names)
         if slot.module == "attention.qkv" and names[1:]:
-            sizes = [n * config.head_size for n in (config.num_heads, config.kv_heads, config.kv_heads)]
+            sizes = list(config.qkv_rows_of(slot.layer or 0))
         for expert in range(experts):
             for name, size in zip(names, sizes, strict=True):
-                yield name.format(expert), range(start, start := start + size)
+                if size:
+                    yield name.format(expert), range(start, start := start + size)
 
     def order(self, slot: Slot, piece: int, config: GPTConfig) -> Order:
         if self.interleaved_experts and slot.is_stack:

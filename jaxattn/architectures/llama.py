@@ -6,7 +6,8 @@ from typing import Any
 from jaxattn.architectures import rope
 from jaxattn.architectures.family import Family, Key, Values, read_keys, write_keys
 from jaxattn.architectures.layout import Layout
-from jaxattn.model.config import MAX_LAYERS, GPTConfig
+from jaxattn.model.config import GPTConfig
+from jaxattn.model.config_checks import MAX_LAYERS
 from jaxattn.utils.settings import Settings
 
 BLOCK: Values = {"norm": "rms", "gated_mlp": True, "position_encoding": "rope", "bias": False}

@@ -5,7 +5,8 @@ from typing import Any
 
 from jaxattn.architectures import experts, llama
 from jaxattn.architectures.family import Family, Key, Values
-from jaxattn.model.config import MAX_LAYERS, GPTConfig
+from jaxattn.model.config import GPTConfig
+from jaxattn.model.config_checks import MAX_LAYERS
 from jaxattn.utils.settings import Settings
 
 QWEN2_LAYOUT = experts.LAYOUT.renamed(

@@ -5,7 +5,8 @@ from collections.abc import Collection
 
 from jaxattn.architectures.family import Key, Values, read_keys, write_keys
 from jaxattn.errors import CheckpointError
-from jaxattn.model.config import MAX_SIZE, GPTConfig
+from jaxattn.model.config import GPTConfig
+from jaxattn.model.config_checks import MAX_SIZE
 from jaxattn.model.rope import yarn_gain
 from jaxattn.utils.settings import Settings
 

@@ -2,7 +2,8 @@
 
 from jaxattn.architectures import llama
 from jaxattn.architectures.family import Family, Values
-from jaxattn.model.config import MAX_LAYERS, GPTConfig
+from jaxattn.model.config import GPTConfig
+from jaxattn.model.config_checks import MAX_LAYERS
 from jaxattn.utils.settings import Settings
 
 _DEFAULTS: Values = {

@@ -150,12 +150,17 @@ def layouts_of(config: GPTConfig) -> list[Layout]:
     """Those of transformers that could name this model's weights. The first names the most."""
     learned = config.position_encoding == "learned"
     layouts = [x.layout for x in FAMILIES if ("position_embedding" in x.layout.modules) == learned]
-    return sorted(layouts, key=lambda layout: sum(not layout.names(slot) for slot in slots(config)))
+    return sorted(layouts, key=lambda layout: sum(not layout.fits(slot, config) for slot in slots(config)))
 
 
 def all_targets(config: GPTConfig, layout: Layout) -> Iterator[Target]:
     for slot in slots(config):
-        if slot.layer is not None and len(slot.shape) == 2 and not _is_routed(slot) and layout.names(slot):
+        if (
+            slot.layer is not None
+            and len(slot.shape) == 2
+            and not _is_routed(slot)
+            and layout.fits(slot, config)
+        ):
             for name, rows in layout.pieces(slot, config):
                 module = layout.trunk + name.removesuffix(".weight")
                 yield Target(slot.name.removesuffix(".weight"), module, rows, slot.shape[1])

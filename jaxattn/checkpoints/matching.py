@@ -28,7 +28,9 @@ _TRAINING_STATE = re.compile(
     r"(optimizers?|optim|train_state|lr_schedulers?|scheduler|dataloader)\."
     r"|(step|epoch|iter_num|global_step|loss|val_loss|best_val_loss|(\w+_)?rng(_state)?)$"
 )
-_OTHER_MODALITIES = frozenset(("vision_tower", "multi_modal_projector"))
+_OTHER_MODALITIES = frozenset(
+    ("vision_tower", "multi_modal_projector", "audio_tower", "embed_vision", "embed_audio")
+)
 _ROWS_A_COMPARISON = 4096
 
 
@@ -63,7 +65,7 @@ class StateDict:
         self.layout, self._root = self._recognise((layout, self.layout))
         stored, usual = list(self._left), self.layout
         if ("position_embedding" in usual.modules) != (config.position_encoding == "learned") or not all(
-            map(usual.names, slots(config, stored))
+            usual.fits(slot, config) for slot in slots(config, stored)
         ):
             raise CheckpointError(
                 f"{self.origin} has the tensors of {self.layout.title}, and {config_origin} describes "
@@ -97,7 +99,7 @@ class StateDict:
         if self._no_text:
             warnings += (
                 f"{self.origin} is multimodal. This is its text model, without {len(self._no_text)} tensors "
-                "for images.",
+                "for other kinds of input.",
             )
         return Source(config, weights, notes=notes, warnings=warnings, layout=usual)
 

@@ -3,9 +3,10 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
-from jaxattn.attention.packed import split_heads
+from jaxattn import ops
 from jaxattn.model.backends import Context, Heads, LayerCache, WholeSequence
 from jaxattn.model.config import FUSABLE_FIELDS, GPTConfig
 from jaxattn.model.layers import DeferredBias, Linear, Norm, Precision, Stream, project, residual_std, subkey
@@ -13,7 +14,7 @@ from jaxattn.model.rope import Rotation, rotate, rotate_leading
 
 
 class Attention(nnx.Module):
-    """Causal self-attention. The rows of `qkv` are all query heads, then the key heads, then the values."""
+    """Causal self-attention. The rows of `qkv` are all query heads, then any key heads, then any values."""
 
     def __init__(
         self, config: GPTConfig, layer: int, precision: Precision, implementation: str | None, rngs: nnx.Rngs
@@ -24,22 +25,32 @@ class Attention(nnx.Module):
         self.window = config.window_of(layer)
         self.scale = config.attention_scale_of(layer)
         self.has_rope = layer not in config.no_rope_layers
+        self.head_size, self.kv_heads = config.head_size_of(layer), config.kv_heads_of(layer)
+        self.kv_source = config.kv_source_of(layer)
+        sharers = range(config.num_layers - config.shared_kv_layers, config.num_layers)
+        self.is_kv_source = layer in map(config.kv_source_of, sharers)
 
-        width, size, std = config.width, config.head_size, residual_std(config)
-        inner, packed = config.num_heads * size, (config.num_heads + 2 * config.kv_heads) * size
+        width, packed = config.width, sum(config.qkv_rows_of(layer))
         self.qkv = Linear(width, packed, bias=config.has_qkv_bias, dtype=stored, key=rngs.params())
-        self.query_norm, self.key_norm = (
-            Norm(config, size * (heads if config.qk_norm_across_heads else 1), dtype=stored)
-            if config.qk_norm
-            else None
-            for heads in (config.num_heads, config.kv_heads)
-        )
+        self._add_inner_layers(stored, rngs)
+        self.sinks = nnx.Param(jnp.zeros(config.num_heads, stored)) if config.attention_sinks else None
+        inner, std = config.num_heads * config.value_size_of(layer), residual_std(config)
         self.output = Linear(inner, width, bias=config.bias, dtype=stored, key=rngs.params(), std=std)
+
+    def _add_inner_layers(self, stored: jnp.dtype, rngs: nnx.Rngs) -> None:
+        """Those between `qkv` and attention itself."""
+        config = self.config
+        self.query_norm, self.key_norm = (
+            Norm(config, self.head_size * (heads if config.qk_norm_across_heads else 1), dtype=stored)
+            if config.qk_norm and heads
+            else None
+            for heads in (config.num_heads, self.kv_heads if self.kv_source is None else 0)
+        )
 
     @property
     def cache_shapes(self) -> tuple[tuple[int, int], ...]:
         """The heads and dim of what it caches: keys and values, or one array that is both, or nothing."""
-        return ((self.config.kv_heads, self.config.head_size),) * 2
+        return ((self.kv_heads, self.head_size),) * 2 if self.kv_source is None else ()
 
     @property
     def options(self) -> dict[str, Any]:
@@ -49,6 +60,7 @@ class Attention(nnx.Module):
             "local_window_size": None if self.window is None else (self.window - 1, 0),
             "logits_soft_cap": self.config.attention_soft_cap,
             "implementation": self.implementation,
+            **({} if self.sinks is None else {"sinks": self.sinks[...].astype(jnp.float32)}),
         }
 
     def __call__(self, x: Stream, context: Context) -> tuple[DeferredBias, LayerCache]:
@@ -64,18 +76,32 @@ class Attention(nnx.Module):
 
     def _attend(self, x: Stream, context: Context, **options: Any) -> tuple[Heads, LayerCache]:
         qkv = project(self.qkv, x, self.implementation).added(self.implementation)
-        query, key, value, _ = split_heads(qkv, self.config.num_heads, self.config.kv_heads)
-        if self.query_norm is not None and self.key_norm is not None:
-            query, key = (
-                norm(x.reshape(*x.shape[:2], -1, len(norm.gain))).reshape(x.shape)
-                for norm, x in ((self.query_norm, query), (self.key_norm, key))
-            )
+        qkv, heads = qkv.reshape(*x.shape[:2], -1, self.head_size), self.config.num_heads
+        if self.kv_source is not None:
+            query = self._prepared(qkv, self.query_norm, context)
+            with jax.named_scope("attention"):
+                return context.backend.attend_shared(query, context.cache, **options), ()
+        query, key, value = jnp.split(qkv, [heads, heads + self.kv_heads], axis=2)
+        value = value if value.size else key
+        if self.config.value_norm:
+            gain, eps = jnp.ones(self.head_size), self.config.norm_eps
+            value = ops.norm_xla(value, gain, None, centred=False, eps=eps).astype(self.dtype)
+        query, key = (
+            self._prepared(query, self.query_norm, context),
+            self._prepared(key, self.key_norm, context),
+        )
+        with jax.named_scope("attention"):
+            out, cache = context.backend.attend(query, key, value, context.cache, **options)
+        return out, (key, value) if cache is None and self.is_kv_source else cache
+
+    def _prepared(self, x: Heads, norm: Norm | None, context: Context) -> Heads:
+        """Queries or keys, normed and rotated."""
+        if norm is not None:
+            x = norm(x.reshape(*x.shape[:2], -1, len(norm.gain))).reshape(x.shape)
         rotation = (context.window_rotation if self.window else None) or context.rotation
         if rotation is not None and self.has_rope:
-            query, key = rotate_leading(query, rotation), rotate_leading(key, rotation)
-        query, key = query.astype(self.dtype), key.astype(self.dtype)
-        with jax.named_scope("attention"):
-            return context.backend.attend(query, key, value, context.cache, **options)
+            x = rotate_leading(x, rotation)
+        return x.astype(self.dtype)
 
     def _attend_packed(
         self, x: Stream, rotation: Rotation | None, backend: WholeSequence, **options: Any

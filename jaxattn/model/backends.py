@@ -41,6 +41,12 @@ class AttentionBackend(abc.ABC):
         are the values too, and a `key` of None that nothing is new: the cache is an earlier layer's.
         """
 
+    def attend_shared(self, query: Heads, cache: LayerCache, **options: Any) -> Heads:
+        """Attention to what an earlier layer has kept in this pass, which may be in another dtype."""
+        key: Any = None
+        out, _ = self.attend(query.astype(jax.tree.leaves(cache)[0].dtype), key, key, cache, **options)
+        return out.astype(query.dtype)
+
     def present(self, length: int) -> Bool[Array, "batch length"] | None:
         """Which positions hold a token, if some may be padding. Those go to no expert."""
         return None
@@ -68,6 +74,8 @@ class Context(NamedTuple):
     cache: LayerCache = None
     dropout_rng: Array | None = None
     window_rotation: Rotation | None = None
+    layer_input: Any = None
+    """Under `layer_input_width`, the tokens' embeddings for this layer."""
 
     @classmethod
     def at(cls, config: GPTConfig, positions: Array, backend: AttentionBackend, **rest: Any) -> "Context":
@@ -85,6 +93,10 @@ class WholeSequence(AttentionBackend):
 
     def attend(self, query: Heads, key: Heads, value: Heads, cache: None, **options: Any) -> Any:
         return dot_product_attention(query, key, value, **self._options, **options), None
+
+    def attend_shared(self, query: Heads, cache: tuple[Heads, Heads], **options: Any) -> Heads:
+        key, value = (x.astype(query.dtype) for x in cache)
+        return self.attend(query, key, value, None, **options)[0]
 
     def last_positions(self, positions: Array) -> Array:
         ids = self.segment_ids

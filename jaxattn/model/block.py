@@ -13,6 +13,8 @@ from jaxattn.model.attention import Attention
 from jaxattn.model.backends import AttentionBackend, Context, LayerCache
 from jaxattn.model.config import GPTConfig
 from jaxattn.model.experts import MixtureOfExperts
+from jaxattn.model.experts_beside_mlp import ExpertsBesideMLP
+from jaxattn.model.layer_inputs import LayerInput
 from jaxattn.model.layers import DeferredBias, Norm, Normed, Residual
 from jaxattn.model.mlp import MLP
 from jaxattn.model.router import Routing
@@ -22,14 +24,20 @@ class Kept(NamedTuple):
     """What a block leaves besides the residual stream."""
 
     cache: LayerCache = None
+    """With no cache, the keys and values that later layers share."""
     routing: Routing | None = None
 
 
 class Block(nnx.Module):
-    """Two sublayers. The names of a sublayer's weights, norms included, start with its own."""
+    """Two sublayers, or three. The names of a sublayer's weights, norms included, start with its own."""
 
     def __init__(
-        self, config: GPTConfig, attention: Attention, mlp: MLP | MixtureOfExperts, param_dtype: jnp.dtype
+        self,
+        config: GPTConfig,
+        attention: Attention,
+        mlp: MLP | MixtureOfExperts,
+        layer_input: LayerInput | None,
+        param_dtype: jnp.dtype,
     ) -> None:
         self.dropout, self.implementation = config.dropout, attention.implementation
 
@@ -38,7 +46,12 @@ class Block(nnx.Module):
             return Norm(config, config.width, dtype=param_dtype) if is_there else None
 
         self.attention_norm, self.attention, self.attention_post_norm = norm("pre"), attention, norm("post")
-        self.mlp_norm, self.mlp, self.mlp_post_norm = norm("pre"), mlp, norm("post")
+        self.mlp_norm = None if isinstance(mlp, ExpertsBesideMLP) else norm("pre")
+        self.mlp, self.mlp_post_norm = mlp, norm("post")
+        self.layer_input = layer_input
+        self.layer_scale = (
+            nnx.Param(jnp.ones(1, layers.wide_if_fp16(param_dtype))) if config.layer_scale else None
+        )
 
     def input_norm(self, x: Residual, backend: AttentionBackend) -> Normed:
         """Apart from the call, so that the first block, with no update to add, shares the others' trace."""
@@ -47,7 +60,7 @@ class Block(nnx.Module):
     def __call__(self, x: Normed, context: Context) -> tuple[Residual, Kept]:
         attended, cache = self.attention_sublayer(x, context)
         out, routing = self.mlp_sublayer(attended, context)
-        return out, Kept(cache, routing)
+        return self.scaled(self.layer_input_sublayer(out, context)), Kept(cache, routing)
 
     def attention_sublayer(self, x: Normed, context: Context) -> tuple[Residual, LayerCache]:
         stream, normed = x
@@ -57,10 +70,23 @@ class Block(nnx.Module):
     def mlp_sublayer(self, x: Residual, context: Context) -> tuple[Residual, Routing | None]:
         stream, normed = self._norm(self.mlp_norm, x, self.mlp.dtype, context.backend)
         if isinstance(self.mlp, MixtureOfExperts):
-            update, routing = self.mlp(normed, context.backend.present(normed.shape[1]))
+            read = stream if isinstance(self.mlp, ExpertsBesideMLP) else normed
+            update, routing = self.mlp(read, context.backend.present(normed.shape[1]))
         else:
             update, routing = self.mlp(normed), None
         return self._residual(stream, update, self.mlp_post_norm, context, key_index=2), routing
+
+    def layer_input_sublayer(self, x: Residual, context: Context) -> Residual:
+        if self.layer_input is None:
+            return x
+        update = self.layer_input(stream := x.added(), context.layer_input)
+        return self._residual(stream, update, self.layer_input.post_norm, context, key_index=3)
+
+    def scaled(self, x: Residual) -> Residual:
+        if self.layer_scale is None:
+            return x
+        stream, scale = x.added(), jax.lax.stop_gradient(self.layer_scale[...]).astype(jnp.float32)
+        return Residual((stream.astype(jnp.float32) * scale).astype(stream.dtype))
 
     def _norm(self, norm: Norm | None, x: Residual, dtype: jnp.dtype, backend: AttentionBackend) -> Normed:
         if norm is None:
@@ -91,14 +117,17 @@ def run_block(layer: int, block: Block, x: Residual, context: Context) -> tuple[
 
 
 def run_layers[X](blocks: Sequence[Block], x: X, context: Context, run: RunBlock[X]) -> tuple[X, list[Kept]]:
-    """Pass `x` through the blocks, and collect what they keep. `context.cache`, if any, has one for each.
+    """Pass `x` through the blocks, and collect what they keep.
 
+    `context.cache` and `context.layer_input`, if any, have one for each.
     `run` is `run_block`, or stands in for it: to gather a block's weights first, or to use fused kernels.
     """
-    kept = []
+    kept: list[Kept] = []
     for layer, block in enumerate(blocks):
-        cache = None if context.cache is None else context.cache[layer]
-        own = context._replace(cache=cache, dropout_rng=layers.subkey(context.dropout_rng, 1 + layer))
-        x, its = run(layer, block, x, own)
+        cache, layer_input = (None if y is None else y[layer] for y in (context.cache, context.layer_input))
+        if (source := block.attention.kv_source) is not None:
+            cache = kept[source].cache
+        key = layers.subkey(context.dropout_rng, 1 + layer)
+        x, its = run(layer, block, x, context._replace(cache=cache, dropout_rng=key, layer_input=layer_input))
         kept.append(its)
     return x, kept

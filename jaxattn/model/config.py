@@ -2,34 +2,15 @@
 
 import dataclasses
 import difflib
-import math
 import types
 import typing
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, Self
 
 from jaxattn.errors import InputError
+from jaxattn.model.config_checks import check_config
 
 Activation = Literal["gelu_tanh", "gelu", "quick_gelu", "silu", "relu", "relu_squared", "tanh"]
-
-# Far above any real model, and low enough that a damaged config is refused before anything is built.
-MAX_LAYERS = 4096
-MAX_HEAD_DIM = 2**16
-MAX_SIZE = 2**31 - 1
-
-_SIZES = (
-    *("vocab_size", "context_length", "num_layers", "num_heads", "width"),
-    *("num_kv_heads", "head_dim", "mlp_width", "sliding_window", "rope_original_context", "rope_dim"),
-    *("num_experts", "experts_per_token", "expert_width", "shared_expert_width"),
-    *("router_groups", "router_groups_per_token"),
-)
-_POSITIVE = (
-    *("norm_eps", "attention_scale", "attention_soft_cap", "logit_soft_cap", "embedding_scale"),
-    *("rope_theta", "rope_factor", "rope_low_freq_factor", "rope_high_freq_factor"),
-    *("rope_beta_fast", "rope_beta_slow", "rope_attention_factor", "window_rope_theta"),
-    *("router_scale", "swiglu_limit"),
-)
-_RATES = ("dropout", "attention_dropout", "embedding_dropout")
 
 EXPERT_FIELDS = (
     *("num_experts", "experts_per_token", "expert_width", "dense_layers", "swiglu_limit"),
@@ -53,7 +34,10 @@ FUSABLE_FIELDS = (
 PLAIN_HEAD_FIELDS = (
     *FUSABLE_FIELDS,
     *("qk_norm", "qk_norm_across_heads", "attention_soft_cap", "norm_placement", "norm_unit_offset"),
-    *("rope_dim", "no_rope_layers", "window_rope_theta"),
+    *("rope_dim", "no_rope_layers", "window_rope_theta", "rope_share", "rope_interleaved"),
+    *("attention_sinks", "value_norm", "kv_latent_dim", "query_latent_dim", "value_head_dim"),
+    *("global_head_dim", "global_kv_heads", "global_keys_as_values", "shared_kv_layers"),
+    *("shared_kv_mlp_width", "experts_beside_mlp", "layer_input_width", "layer_scale"),
 )
 
 
@@ -88,11 +72,35 @@ class GPTConfig:
     """Also divide the scores of layer i by i + 1."""
     attention_soft_cap: float | None = None
     """The scores become cap * tanh(scores / cap)."""
+    attention_sinks: bool = False
+    """Each head has a learned logit that joins its softmax and has no value, as in gpt-oss."""
+    value_norm: bool = False
+    """Normalise each value head, with no gain."""
+    global_head_dim: int | None = None
+    """It and the next two are for the layers without a window, as in Gemma 4."""
+    global_kv_heads: int | None = None
+    global_keys_as_values: bool = False
+    """The keys' projection, before its norm and RoPE, is the values' too."""
+    shared_kv_layers: int = 0
+    """So many last layers read the keys and values of the last one before them with the same window."""
+
+    kv_latent_dim: int | None = None
+    """Latent attention, as in DeepSeek-V3: a token's keys and values come from one vector of this size."""
+    query_latent_dim: int | None = None
+    """Its queries come from another."""
+    value_head_dim: int | None = None
+    """In latent attention; by default head_dim."""
 
     mlp_width: int | None = None
     """By default 4 * width."""
     gated_mlp: bool = False
     activation: Activation = "gelu_tanh"
+    shared_kv_mlp_width: int | None = None
+    """Replaces mlp_width in the shared_kv_layers."""
+    layer_input_width: int | None = None
+    """Each token has an embedding of this size for each layer, which a third sublayer adds, as in Gemma 4."""
+    layer_scale: bool = False
+    """Each block ends by multiplying the stream by a stored number, which is not trained."""
 
     num_experts: int | None = None
     """The MLPs are mixtures of so many experts."""
@@ -118,6 +126,8 @@ class GPTConfig:
     router_groups: int = 1
     router_groups_per_token: int = 1
     """The experts form equal groups, and a token chooses within its best few."""
+    experts_beside_mlp: bool = False
+    """As in Gemma 4: the dense MLP stays, and the experts and their router have norms of their own."""
 
     norm: Literal["layer", "rms"] = "layer"
     norm_eps: float = 1e-5
@@ -156,7 +166,11 @@ class GPTConfig:
     rope_long_factors: tuple[float, ...] = ()
     """And by these for all tokens of a longer sequence."""
     rope_dim: int | None = None
-    """RoPE turns only so many leading values of a head; by default all."""
+    """RoPE turns only so many leading values of a head (in latent attention, trailing); by default all."""
+    rope_share: float = 1.0
+    """Only this share of the pairs turns, the fastest. The layers with window_rope_theta ignore it."""
+    rope_interleaved: bool = False
+    """Latent attention pairs values 2i and 2i + 1."""
     no_rope_layers: tuple[int, ...] = ()
     window_rope_theta: float | None = None
     """The layers with a window take this theta, and no scaling."""
@@ -174,11 +188,10 @@ class GPTConfig:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, _typed(field.name, getattr(self, field.name), field.type))
-        self._check_ranges()
-        self._check_attention()
-        self._check_rope()
-        self._check_longrope()
-        self._check_experts()
+        check_config(self)
+        if self.num_experts is None:
+            for name in (name for name in EXPERT_FIELDS if getattr(self, name) != getattr(GPTConfig, name)):
+                raise InputError(f"{name} is set, which needs num_experts.")
 
     @property
     def kv_heads(self) -> int:
@@ -190,7 +203,7 @@ class GPTConfig:
 
     @property
     def rope_size(self) -> int:
-        return self.rope_dim or self.head_size
+        return self.rope_dim or self.global_head_dim or self.head_size
 
     @property
     def rope_switch(self) -> int | None:
@@ -227,8 +240,35 @@ class GPTConfig:
     def window_of(self, layer: int) -> int | None:
         return self.sliding_window if self.window_layers is None or layer in self.window_layers else None
 
+    def head_size_of(self, layer: int) -> int:
+        return (None if self.window_of(layer) else self.global_head_dim) or self.head_size
+
+    def kv_heads_of(self, layer: int) -> int:
+        return (None if self.window_of(layer) else self.global_kv_heads) or self.kv_heads
+
+    def value_size_of(self, layer: int) -> int:
+        return self.value_head_dim or self.head_size_of(layer)
+
+    def kv_source_of(self, layer: int) -> int | None:
+        """The earlier layer whose keys and values this one reads."""
+        if layer < (own := self.num_layers - self.shared_kv_layers):
+            return None
+        return next(x for x in reversed(range(own)) if self.window_of(x) == self.window_of(layer))
+
+    def qkv_rows_of(self, layer: int) -> tuple[int, ...]:
+        """Of the queries, keys and values in the packed projection, or of latent attention's two latents."""
+        if self.kv_latent_dim:
+            return self.query_latent_dim or 0, self.kv_latent_dim + self.rope_size
+        size = self.head_size_of(layer)
+        keys = self.kv_heads_of(layer) * size if self.kv_source_of(layer) is None else 0
+        has_values = self.window_of(layer) or not self.global_keys_as_values
+        return self.num_heads * size, keys, keys if has_values else 0
+
+    def inner_width_of(self, layer: int) -> int:
+        return (None if self.kv_source_of(layer) is None else self.shared_kv_mlp_width) or self.inner_width
+
     def attention_scale_of(self, layer: int) -> float:
-        scale = self.attention_scale or self.head_size**-0.5
+        scale = self.attention_scale or self.head_size_of(layer) ** -0.5
         return scale / (layer + 1) if self.scale_attention_by_layer else scale
 
     def sets_only(self, fields: Collection[str]) -> bool:
@@ -259,95 +299,6 @@ class GPTConfig:
                 cure = f"Did you mean {close[0]!r}?" if close else f"The keys are: {', '.join(known)}."
                 raise InputError(f"The model config has an unknown key {key!r}. {cure}")
         return {key: _typed(key, value, known[key]) for key, value in values.items()}
-
-    def _check_ranges(self) -> None:
-        for name in _SIZES:
-            limit = MAX_LAYERS if name == "num_layers" else MAX_SIZE
-            if (size := getattr(self, name)) is not None and not 1 <= size <= limit:
-                raise InputError(f"{name} is {size}; it must be between 1 and {limit}.")
-        for name in _POSITIVE:
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise InputError(f"{name} is {value}; it must be positive and finite.")
-        for name in _RATES:
-            if (rate := getattr(self, name)) is not None and not 0 <= rate < 1:
-                raise InputError(f"{name} is {rate}; it must be at least 0 and below 1.")
-
-    def _check_attention(self) -> None:
-        if self.head_dim is None and self.width % self.num_heads:
-            raise InputError(
-                f"width {self.width} is no multiple of num_heads {self.num_heads}. "
-                "Change one of them, or set head_dim."
-            )
-        if self.head_size > MAX_HEAD_DIM:
-            raise InputError(f"The head dim is {self.head_size}; it must be at most {MAX_HEAD_DIM}.")
-        if self.num_heads % self.kv_heads:
-            raise InputError(
-                f"num_heads {self.num_heads} is no multiple of num_kv_heads {self.kv_heads}. "
-                "Choose a num_kv_heads that divides it."
-            )
-        for name in ("window_layers", "window_rope_theta"):
-            if getattr(self, name) is not None and self.sliding_window is None:
-                raise InputError(f"{name} is set without a sliding_window. Set both, or neither.")
-        for name in ("window_layers", "no_rope_layers", "dense_layers"):
-            if outside := [layer for layer in getattr(self, name) or () if not 0 <= layer < self.num_layers]:
-                raise InputError(
-                    f"{name} names layer {outside[0]}; the layers are 0 to {self.num_layers - 1}."
-                )
-        if self.qk_norm_across_heads and not self.qk_norm:
-            raise InputError("qk_norm_across_heads is set without qk_norm. Set both, or neither.")
-
-    def _check_experts(self) -> None:
-        if self.num_experts is None:
-            for name in (name for name in EXPERT_FIELDS if getattr(self, name) != getattr(GPTConfig, name)):
-                raise InputError(f"{name} is set, which needs num_experts.")
-            return
-        size, rest = divmod(self.num_experts, self.router_groups)
-        if rest or self.router_groups_per_token > self.router_groups or size < min(self.router_groups, 2):
-            raise InputError(
-                f"router_groups is {self.router_groups}; it must divide the {self.num_experts} experts into "
-                "groups of 2 or more, and be at least router_groups_per_token."
-            )
-        if self.experts_per_token > (choices := size * self.router_groups_per_token):
-            raise InputError(f"experts_per_token is {self.experts_per_token}, and there are {choices}.")
-        for name, needed in (("shared_expert_gate", "shared_expert_width"), ("swiglu_limit", "gated_mlp")):
-            if getattr(self, name) and not getattr(self, needed):
-                raise InputError(f"{name} is set, which needs {needed}.")
-
-    def _check_rope(self) -> None:
-        if self.rope_dim is not None and (self.rope_dim % 2 or self.rope_dim > self.head_size):
-            raise InputError(f"rope_dim is {self.rope_dim}; it must be even, and at most {self.head_size}.")
-        for name in ("rope_dim", "no_rope_layers", "window_rope_theta"):
-            if getattr(self, name) and self.position_encoding != "rope":
-                raise InputError(f"{name} is set, which needs position_encoding 'rope'.")
-        if self.rope_scaling == "yarn" and (
-            self.rope_theta <= 1 or self.rope_beta_fast < self.rope_beta_slow
-        ):
-            raise InputError(
-                "YaRN needs a rope_theta above 1, and a rope_beta_fast of at least rope_beta_slow."
-            )
-        if self.position_encoding == "rope" and self.rope_size % 2:
-            raise InputError(f"RoPE turns pairs of values, so the head dim {self.head_size} must be even.")
-        if self.position_encoding != "rope" and self.rope_scaling != "none":
-            raise InputError(f"rope_scaling is {self.rope_scaling!r}, which needs position_encoding 'rope'.")
-        if self.rope_scaling == "none" and self.rope_factor != 1:
-            raise InputError(f"rope_factor is {self.rope_factor}, which needs a rope_scaling.")
-        if self.rope_low_freq_factor >= self.rope_high_freq_factor:
-            raise InputError(
-                f"rope_low_freq_factor {self.rope_low_freq_factor} must be below "
-                f"rope_high_freq_factor {self.rope_high_freq_factor}."
-            )
-
-    def _check_longrope(self) -> None:
-        for name in ("rope_short_factors", "rope_long_factors"):
-            factors, pairs = getattr(self, name), self.rope_size // 2
-            if factors and not self.rope_switch:
-                raise InputError(f"{name} is set, which needs rope_scaling 'longrope'.")
-            if self.rope_switch and (len(factors) != pairs or not all(0 < x < math.inf for x in factors)):
-                raise InputError(
-                    f"{name} is {factors!r:.80}; LongRoPE needs {pairs} positive numbers, one for each pair."
-                )
-        if self.rope_switch == 1:
-            raise InputError("rope_original_context is 1; LongRoPE needs at least 2.")
 
 
 def _plain(value: Any) -> Any:

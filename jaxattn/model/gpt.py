@@ -22,6 +22,9 @@ from jaxattn.model.backends import AttentionBackend, Context, LayerCache, WholeS
 from jaxattn.model.block import Block, Kept, RunBlock, run_block, run_layers
 from jaxattn.model.config import PLAIN_HEAD_FIELDS, GPTConfig
 from jaxattn.model.experts import MixtureOfExperts
+from jaxattn.model.experts_beside_mlp import ExpertsBesideMLP
+from jaxattn.model.latent_attention import LatentAttention
+from jaxattn.model.layer_inputs import LayerInput, LayerInputs
 from jaxattn.model.layers import Embedding, Linear, Norm, Precision, Residual, Stream
 from jaxattn.model.mlp import MLP
 from jaxattn.model.rope import highest_in_document
@@ -29,12 +32,17 @@ from jaxattn.model.rope import highest_in_document
 Ids = Int[Array | np.ndarray, "batch length"]
 
 
+def sublayer_names(config: GPTConfig) -> list[str]:
+    return ["attention", "mlp", *(["layer_input"] if config.layer_input_width else [])]
+
+
 def part_names(config: GPTConfig) -> list[str]:
     """The parts that can be kept in float32. Each name is the prefix of that part's weights."""
     return [
         "token_embedding",
         *(["position_embedding"] if config.position_encoding == "learned" else []),
-        *(f"blocks.{layer}.{part}" for layer in range(config.num_layers) for part in ("attention", "mlp")),
+        *(["layer_inputs"] if config.layer_input_width else []),
+        *(f"blocks.{layer}.{part}" for layer in range(config.num_layers) for part in sublayer_names(config)),
         *([] if config.tie_embeddings else ["head"]),
     ]
 
@@ -80,17 +88,22 @@ class GPT(nnx.Module):
             dtype = self._precision(name).params
             return Embedding(config.width, rows, bias=False, dtype=dtype, key=rngs.params())
 
+        def part(name: str) -> tuple[Precision, str | None, nnx.Rngs]:
+            return self._precision(name), implementation, rngs
+
         def block(layer: int) -> Block:
-            precision = self._precision(f"blocks.{layer}.attention")
-            attention = Attention(config, layer, precision, implementation, rngs)
-            rest = self._precision(f"blocks.{layer}.mlp"), implementation, rngs
-            is_dense = not config.has_experts(layer)
-            mlp = MLP(config, config.inner_width, *rest) if is_dense else MixtureOfExperts(config, *rest)
-            return Block(config, attention, mlp, self.param_dtype)
+            kind = LatentAttention if config.kv_latent_dim else Attention
+            attention = kind(config, layer, *part(f"blocks.{layer}.attention"))
+            mlp = _mlp(config, layer, *part(f"blocks.{layer}.mlp"))
+            third = (
+                LayerInput(config, *part(f"blocks.{layer}.layer_input")) if config.layer_input_width else None
+            )
+            return Block(config, attention, mlp, third, self.param_dtype)
 
         learned = config.position_encoding == "learned"
         self.token_embedding = table("token_embedding", config.vocab_size)
         self.position_embedding = table("position_embedding", config.context_length) if learned else None
+        self.layer_inputs = LayerInputs(config, *part("layer_inputs")) if config.layer_input_width else None
         self.blocks = nnx.List([block(layer) for layer in range(config.num_layers)])
         self.final_norm = Norm(config, config.width, dtype=self.param_dtype)
         self.head = None if config.tie_embeddings else table("head", config.vocab_size)
@@ -151,6 +164,8 @@ class GPT(nnx.Module):
         context = Context.at(self.config, positions, backend, cache=cache, dropout_rng=dropout_rng)
         key = backend.shard_key(layers.subkey(dropout_rng, 0))
         x = layers.dropout(self.embed(tokens, positions), self.config.embedding_dropout_rate, key)
+        if self.layer_inputs is not None:
+            context = context._replace(layer_input=self.layer_inputs(tokens, x))
         return run_layers(self.blocks, Residual(x), context, run)
 
     def embed(self, tokens: Array, positions: Array) -> Stream:
@@ -219,6 +234,14 @@ class GPT(nnx.Module):
         if checked.shape not in (shape, (1, shape[1])):
             raise InputError(f"positions has shape {checked.shape}; it must have the tokens' shape {shape}.")
         return checked
+
+
+def _mlp(config: GPTConfig, layer: int, *rest: Any) -> MLP | MixtureOfExperts:
+    if not config.has_experts(layer):
+        return MLP(config, config.inner_width_of(layer), *rest)
+    if config.experts_beside_mlp:
+        return ExpertsBesideMLP(config, config.inner_width_of(layer), *rest)
+    return MixtureOfExperts(config, *rest)
 
 
 def _check_arguments(config: object, rngs: object, float32_parts: Collection[str]) -> None:

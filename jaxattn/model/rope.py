@@ -26,6 +26,8 @@ def frequencies(config: GPTConfig) -> Float[np.ndarray, "pairs"]:
     One unit in the last place is a visible angle at position 100,000, and the weights learnt these.
     """
     plain = _plain_frequencies(config.rope_theta, config.rope_size)
+    if config.rope_share != 1:
+        plain[int(config.rope_share * config.rope_size // 2) :] = 0
     if config.rope_scaling == "llama3":
         turns = config.rope_original_context / (2 * math.pi / plain)
         low, high = config.rope_low_freq_factor, config.rope_high_freq_factor
@@ -95,8 +97,8 @@ def highest_in_document(values: Int[Array, "#batch length"], ids: Int[Array, "ba
 
 def window_rotation_at(config: GPTConfig, positions: Int[Array, "#batch length"]) -> Rotation | None:
     """For the layers with a window, if they have one of their own."""
-    theta = config.window_rope_theta
-    return None if theta is None else _rotation(_plain_frequencies(theta, config.rope_size), positions)
+    theta, size = config.window_rope_theta, config.rope_dim or config.head_size
+    return None if theta is None else _rotation(_plain_frequencies(theta, size), positions)
 
 
 def _rotation(per_position: np.ndarray | Array, positions: Array) -> Rotation:

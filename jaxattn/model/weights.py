@@ -59,7 +59,8 @@ def with_weights[M: nnx.Module | nnx.State[Any, Any]](model: M, weights: Mapping
 
 
 def is_norm(name: str) -> bool:
-    return name.rpartition(".")[0].endswith("_norm")
+    """Whether it is a norm's weight, or another factor on the whole stream."""
+    return name.rpartition(".")[0].endswith("_norm") or name.endswith(".layer_scale")
 
 
 def is_always_float32(name: str) -> bool:

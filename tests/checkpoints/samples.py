@@ -20,17 +20,20 @@ LOADABLE = sorted(path.parent.name for path in CASES.glob("*/expected.npz"))
 REFUSED = sorted(path.parent.name for path in CASES.glob("*/expected.txt"))
 HUB_MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 TOLERANCE = 2e-4
-EXPERT_CASES = ("mixtral_window", "qwen2_moe_shared_expert", "qwen3_moe_yarn")
+EXPERT_CASES = (
+    *("mixtral_window", "qwen2_moe_shared_expert", "qwen3_moe_yarn", "gpt_oss_sinks"),
+    *("deepseek_v3_latent", "deepseek_v3_whole_queries", "gemma4_multimodal"),
+)
 FAMILY_CASES = (
     *("gemma_tied", "gemma2_soft_caps", "gemma3_two_ropes", "gemma3_multimodal", "phi3_partial_rope"),
     *("olmo2_post_norms", "smollm3_no_rope", "ministral_mixed_windows", "qwen3_yarn"),
-    *EXPERT_CASES,
+    *("gemma4_shared_layers", *EXPERT_CASES),
 )
 # One for each family, format and kind of config.
 _REPRESENTATIVE = (
     *("gpt2_scaling_keys", "gpt2_legacy_format", "nanogpt_compiled", "llmc_bf16", "dcp_torchtitan"),
     *("llama3_rope_tied", "mistral_sliding_window", "qwen2_window_in_later_layers", "qwen3_qk_norm"),
-    *FAMILY_CASES,
+    *(case for case in FAMILY_CASES if case not in ("mixtral_window", "deepseek_v3_whole_queries")),
 )
 DROP = object()
 

@@ -8,13 +8,25 @@ import pytest
 
 import jaxattn
 from jaxattn import CheckpointError, GPTConfig, architectures
-from jaxattn.architectures.layout import slots
+from jaxattn.checkpoints.matching import StateDict
 from jaxattn.checkpoints.opening import open_source
+from jaxattn.checkpoints.source import Weight
 from jaxattn.cli import main
 from jaxattn.cli.export import main as export_main
 from jaxattn.model.weights import named_weights
 from jaxattn.utils.settings import Settings
-from tests.checkpoints.samples import CASES, DROP, FAMILY_CASES, copy_of, expected, further, source_of
+from tests.checkpoints.samples import (
+    CASES,
+    DROP,
+    FAMILY_CASES,
+    copy_of,
+    expected,
+    further,
+    read_tensors,
+    source_of,
+)
+
+OWN_CACHES = ("gemma2_soft_caps", "deepseek_v3_latent", "gemma4_shared_layers")
 
 
 def config_of(source):
@@ -22,7 +34,7 @@ def config_of(source):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [x if x == "gemma2_soft_caps" else further(x) for x in FAMILY_CASES])
+@pytest.mark.parametrize("case", [x if x in OWN_CACHES else further(x) for x in FAMILY_CASES])
 def test_the_cache_and_the_engine_give_transformers_tokens(case):
     answer, model = expected(case), jaxattn.load(source_of(case), dtype="float32")
     prompts, wanted = answer["input_ids"].tolist(), answer["greedy"].tolist()
@@ -31,23 +43,31 @@ def test_the_cache_and_the_engine_give_transformers_tokens(case):
     assert [x.tokens for x in engine.generate(prompts, max_new_tokens=8)] == wanted
 
 
-def test_gradients_match_transformers():
-    case = "gemma2_soft_caps"
+@pytest.mark.parametrize("case", ["gemma2_soft_caps", "deepseek_v3_latent", further("gpt_oss_sinks")])
+def test_gradients_match_transformers(case):
     source, ids = open_source(source_of(case)), expected(case)["input_ids"]
 
     def loss(model):
         return model.summed_loss(model.hidden_states(ids[:, :-1]), ids[:, 1:], 1 / ids[:, 1:].size)
 
     ours = named_weights(jax.jit(jax.grad(loss))(jaxattn.load(source_of(case), dtype="float32")))
-    theirs = {name.removeprefix("model."): x for name, x in np.load(CASES / case / "gradients.npz").items()}
-    for slot in slots(source.config):
-        wanted = np.concatenate([theirs.pop(name) for name, _ in source.layout.pieces(slot, source.config)])
-        np.testing.assert_allclose(ours[slot.name], wanted, rtol=0, atol=1e-4 * np.abs(wanted).max())
-    assert not theirs
+    tensors = {
+        name: Weight.of(name, x).pieces[0].stored
+        for name, x in np.load(CASES / case / "gradients.npz").items()
+    }
+    tensors |= {  # transformers has no gradient for these
+        name: Weight.of(name, np.zeros_like(x)).pieces[0].stored
+        for name, x in read_tensors(source_of(case)).items()
+        if name.endswith("correction_bias")
+    }
+    for name, weight in StateDict(tensors, "they").match(source.config, source.layout, "it").weights.items():
+        wanted = weight.read(np.float32)
+        np.testing.assert_allclose(ours[name], wanted, rtol=0, atol=1e-4 * np.abs(wanted).max(), err_msg=name)
 
 
-def test_a_multimodal_checkpoint_gives_its_text_model_and_says_so():
-    source = open_source(source_of("gemma3_multimodal"))
+@pytest.mark.parametrize("case", ["gemma3_multimodal", "gemma4_multimodal"])
+def test_a_multimodal_checkpoint_gives_its_text_model_and_says_so(case):
+    source = open_source(source_of(case))
     assert "is multimodal. This is its text model" in source.warnings[0]
     assert (source.config.eos_ids, source.config.window_layers) == ((1, 6), (0,))
 
@@ -70,6 +90,14 @@ def test_a_multimodal_checkpoint_gives_its_text_model_and_says_so():
         ("smollm3_no_rope", {"layer_types": DROP, "no_rope_layers": DROP}),
         ("ministral_mixed_windows", {"model_type": "mistral"}),
         ("qwen3_yarn", {"max_position_embeddings": 20}),
+        ("qwen2_moe_shared_expert", {"layer_types": DROP, "qkv_bias": DROP, "mlp_only_layers": DROP}),
+        ("qwen3_moe_yarn", {"num_local_experts": DROP, "num_experts": 6, "max_window_layers": 1}),
+        ("gpt_oss_sinks", {"experts_per_token": 2, "initial_context_length": 16, "swiglu_limit": 7.0}),
+        (
+            "gemma4_shared_layers",
+            {"per_layer_config": DROP, "global_head_dim": 12, "num_global_key_value_heads": 1},
+        ),
+        ("gemma4_shared_layers", {"per_layer_config": {key: {"head_dim": 12} for key in ("01", "03")}}),
     ],
 )
 def test_an_older_spelling_gives_the_same_model(case, changes, tmp_path):
@@ -92,6 +120,28 @@ def test_an_older_spelling_gives_the_same_model(case, changes, tmp_path):
         ("smollm3_no_rope", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("smollm3_no_rope", {"use_sliding_window": False}, "layer_types"),
         ("olmo2_post_norms", {"clip_qkv": 8.0}, "clip_qkv"),
+        ("mixtral_window", {"num_experts": 5}, "num_experts"),
+        ("mixtral_window", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("qwen2_moe_shared_expert", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
+        ("qwen3_moe_yarn", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
+        ("gpt_oss_sinks", {"swiglu_limit": 5.0}, "swiglu_limit"),
+        ("gpt_oss_sinks", {"hidden_act": "gelu"}, "hidden_act"),
+        ("gpt_oss_sinks", {"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config.*mxfp4"),
+        ("deepseek_v3_latent", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config.*fp8"),
+        ("deepseek_v3_latent", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3_latent", {"topk_method": "greedy"}, "topk_method"),
+        ("deepseek_v3_latent", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("deepseek_v3_latent", {"num_key_value_heads": 2}, "grouped heads"),
+        ("deepseek_v3_latent", {"num_hidden_layers": 1}, r"layers\.1\..*left over"),
+        ("gemma4_shared_layers", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_shared_layers", {"vocab_size_per_layer_input": 50}, "vocab_size_per_layer_input"),
+        ("gemma4_shared_layers", {"num_kv_shared_layers": 3}, "shared_kv_layers"),
+        ("gemma4_shared_layers", {"per_layer_config": {"1": {"head_dim": 12}}}, "per_layer_config"),
+        (
+            "gemma4_shared_layers",
+            {"per_layer_config": {key: {"rms_norm_eps": 0} for key in "13"}},
+            "rms_norm_eps",
+        ),
     ],
 )
 def test_a_key_that_cannot_be_honoured_is_refused_by_name(case, changes, named, tmp_path):
@@ -121,7 +171,8 @@ def test_each_trains_sharded_in_float16(case, tmp_path):
     run = tuned(case, tmp_path, "--context-parallel", "2", "--fsdp", "--dtype", "float16")
     before, after = (named_weights(jaxattn.load(x, dtype="float32")) for x in (source_of(case), run))
     assert all(np.isfinite(after[name]).all() for name in before)
-    assert not [name for name in before if np.array_equal(before[name], after[name])]
+    unchanged = [name for name in before if np.array_equal(before[name], after[name])]
+    assert unchanged == [name for name in before if name.endswith(("selection_bias", "layer_scale"))]
 
 
 @pytest.mark.slow

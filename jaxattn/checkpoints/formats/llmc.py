@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jaxattn.checkpoints.formats.tensor import FLOATS, Contents, Shape, StoredTensor, require_length, view
 from jaxattn.errors import CheckpointError
-from jaxattn.model.config import MAX_LAYERS
+from jaxattn.model.config_checks import MAX_LAYERS
 from jaxattn.utils.terminal import quoted
 
 LLMC_MAGIC = 20240326

@@ -18,7 +18,8 @@ from jaxattn.errors import InputError
 from jaxattn.model.backends import Context, WholeSequence
 from jaxattn.model.block import Block, Kept, run_layers
 from jaxattn.model.experts import ExpertLinear
-from jaxattn.model.gpt import GPT
+from jaxattn.model.gpt import GPT, sublayer_names
+from jaxattn.model.layer_inputs import LayerInputs
 from jaxattn.model.layers import Linear, Residual
 from jaxattn.model.router import Router, Routing
 from jaxattn.model.weights import abstract_model, part_of, stored_dtype
@@ -65,6 +66,8 @@ def run_probe(source: Source, keeps_float32: Judge, progress: Progress) -> Probe
     context = Context.at(source.config, jnp.asarray(positions), WholeSequence())
     with jax.default_matmul_precision("highest"):
         streams = passes.embed(tokens, positions)
+        if source.config.layer_input_width:
+            context = context._replace(layer_input=passes.layer_inputs(tokens, positions, streams))
         streams, _ = run_layers(passes.exact.blocks, streams, context, passes.run_block)
         exact, half = passes.logits(streams)
     progress("Probing fp16", 1.0)
@@ -101,23 +104,48 @@ class _TwoPasses:
             half = half | {name: rows if kept else _rounded(rows)}
         return stream(exact), stream(half)
 
-    def run_block(self, layer: int, block: Block, streams: Streams, context: Context) -> tuple[Streams, Kept]:
-        self.progress("Probing fp16", layer / self.source.config.num_layers)
-        for sublayer in ("attention", "mlp"):
-            streams = self._run_part(layer, sublayer, streams, context)
-        return streams, Kept()
+    def layer_inputs(self, tokens: np.ndarray, positions: np.ndarray, streams: Streams) -> list[Streams]:
+        weights = self._read("layer_inputs.projection")
+        weights["layer_inputs.table.weight"] = jnp.asarray(
+            self._table("layer_inputs.table.weight")[tokens[0]], jnp.float32
+        )
+        exact, half = (
+            _holding(x, y).layer_inputs for x, y in ((self.exact, weights), (self.half, _narrowed(weights)))
+        )
+        wanted = _layer_inputs(exact, positions, streams[0])
+        error = _relative_error(np.stack(wanted), np.stack(_layer_inputs(half, positions, streams[0])))
+        peak = max(float(np.abs(x).max()) for x in (*wanted, streams[0]))
+        kept = self._judge("layer_inputs", PartProbe(peak, error))
+        return list(zip(wanted, _layer_inputs(exact if kept else half, positions, streams[1]), strict=True))
 
-    def _run_part(self, layer: int, sublayer: str, streams: Streams, context: Context) -> Streams:
+    def run_block(self, layer: int, block: Block, streams: Streams, context: Context) -> tuple[Streams, Kept]:
+        """Like the streams, a layer's input and any shared keys and values come as one for each model."""
+        self.progress("Probing fp16", layer / self.source.config.num_layers)
+        pairs = zip(context.cache or (None, None), context.layer_input or (None, None), strict=True)
+        contexts = [context._replace(cache=cache, layer_input=own) for cache, own in pairs]
+        kept = {}
+        for sublayer in sublayer_names(self.source.config):
+            streams, kept[sublayer] = self._run_part(layer, sublayer, streams, contexts)
+        if block.layer_scale is not None:
+            block = _holding(block, {"layer_scale": self._table(f"blocks.{layer}.layer_scale")})
+            streams = block.scaled(Residual(streams[0])).stream, block.scaled(Residual(streams[1])).stream
+        return streams, Kept(kept["attention"])
+
+    def _run_part(
+        self, layer: int, sublayer: str, streams: Streams, contexts: list[Context]
+    ) -> tuple[Streams, Any]:
         part = f"blocks.{layer}.{sublayer}"
         weights = {name.split(".", 2)[2]: x for name, x in self._read(part).items()}
-        narrowed = {name: x.astype(stored_dtype(name, jnp.float16, ())) for name, x in weights.items()}
-        exact, half = _holding(self.exact.blocks[layer], weights), _holding(self.half.blocks[layer], narrowed)
-        after, peak, routing = _run_watched(exact, sublayer, streams[0], context)
-        error = _relative_error(after, _run_sublayer(half, sublayer, streams[0], context, routing))
+        exact = _holding(self.exact.blocks[layer], weights)
+        half = _holding(self.half.blocks[layer], _narrowed(weights))
+        after, own, peak = _run_watched(exact, sublayer, streams[0], contexts[0])
+        error = _relative_error(after, _run_sublayer(half, sublayer, streams[0], contexts[0], own.routing)[0])
         self.residual_peak = max(self.residual_peak, float(np.abs(after).max()))
         if self._judge(part, PartProbe(float(peak), error)):
-            return after, _run_watched(exact, sublayer, streams[1], context)[0]
-        return after, _run_sublayer(half, sublayer, streams[1], context, None)
+            other, others, _ = _run_watched(exact, sublayer, streams[1], contexts[1])
+        else:
+            other, others = _run_sublayer(half, sublayer, streams[1], contexts[1], None)
+        return (after, other), (own.cache, others.cache)
 
     def logits(self, streams: Streams) -> tuple[np.ndarray, np.ndarray]:
         part = "token_embedding" if self.source.config.tie_embeddings else "head"
@@ -152,29 +180,37 @@ def _holding[M: nnx.Module](module: M, weights: Mapping[str, ArrayLike]) -> M:
     return jax.tree.map_with_path(lambda path, _: weights.get(name_of(path[:-1])), module)
 
 
-def _sublayer(block: Block, sublayer: str, stream: Array, context: Context) -> tuple[Array, Routing | None]:
+def _narrowed(weights: dict[str, Array]) -> dict[str, Array]:
+    return {name: x.astype(stored_dtype(name, jnp.float16, ())) for name, x in weights.items()}
+
+
+def _sublayer(block: Block, sublayer: str, stream: Array, context: Context) -> tuple[Array, Kept]:
+    x, cache, routing = Residual(stream), None, None
     if sublayer == "attention":
-        normed = block.input_norm(Residual(stream), context.backend)
-        return block.attention_sublayer(normed, context)[0].added(), None
-    after, routing = block.mlp_sublayer(Residual(stream), context)
-    return after.added(), routing
+        x, cache = block.attention_sublayer(block.input_norm(x, context.backend), context)
+    elif sublayer == "mlp":
+        x, routing = block.mlp_sublayer(x, context)
+    else:
+        x = block.layer_input_sublayer(x, context)
+    return x.added(), Kept(cache, routing)
 
 
 _embed, _normalise, _logits = jax.jit(GPT.embed), jax.jit(GPT.normalise), jax.jit(GPT.logits)
+_layer_inputs = jax.jit(LayerInputs.__call__)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _run_sublayer(
     block: Block, sublayer: str, stream: Array, context: Context, routing: Routing | None
-) -> Array:
+) -> tuple[Array, Kept]:
     """A `routing` replaces the router's. Any rounding flips a near tie, which says nothing about fp16."""
     if routing is not None:
         block = nnx.recursive_map(lambda _, x: (lambda *_: routing) if isinstance(x, Router) else x, block)
-    return _sublayer(block, sublayer, stream, context)[0]
+    return _sublayer(block, sublayer, stream, context)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _run_watched(block: Block, sublayer: str, stream: Array, context: Context) -> tuple[Array, Array, Any]:
+def _run_watched(block: Block, sublayer: str, stream: Array, context: Context) -> tuple[Array, Kept, Array]:
     """Also returns the largest magnitude of the values that the sublayer holds in its own dtype."""
     held: list[Array] = []
 
@@ -206,8 +242,8 @@ def _run_watched(block: Block, sublayer: str, stream: Array, context: Context) -
         return WatchedLinear(x) if isinstance(x, Linear) else x
 
     block = nnx.recursive_map(watched, block)
-    after, routing = _sublayer(block, sublayer, stream, context._replace(backend=WatchedAttention()))
-    return after, jnp.stack([jnp.abs(values).max() for values in held]).max(), routing
+    after, kept = _sublayer(block, sublayer, stream, context._replace(backend=WatchedAttention()))
+    return after, kept, jnp.stack([jnp.abs(values).max() for values in held]).max()
 
 
 def _rounded(x: np.ndarray) -> np.ndarray:

@@ -55,6 +55,7 @@ def _arithmetic(model: GPT) -> dict[str, Any]:
         own: dict[str, Any] = {}
         if isinstance(layer, Attention):
             own = {"num_heads": layer.config.num_heads, "window": layer.window, "scale": layer.scale}
+            own |= {name: getattr(layer.config, name) for name in ("value_norm", "rope_interleaved")}
         elif isinstance(layer, MLP):
             own = {"activation": layer.config.activation}
         elif isinstance(layer, Router):
