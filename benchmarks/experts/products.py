@@ -71,38 +71,44 @@ def error(ours: Any, theirs: Any) -> float:
     return np.max([((a - b).abs().max() / b.abs().max()).item() for a, b in pairs])
 
 
-def measure(case: str, backward: bool) -> list[str]:
+def measure(case: str, backward: bool) -> Callable[[], list[str]]:
+    """Times the JAX sides. What it returns times PyTorch, whose profiler then keeps CUPTI for itself."""
     rows, k, n, groups = CASES[case]
     sizes, shapes = group_sizes(rows, groups, 8 if backward else 1), ((rows, k), (groups, k, n), (rows, n))
     arrays = [jax.random.normal(jax.random.key(i), x, jnp.bfloat16) for i, x in enumerate(shapes)]
     peers = [in_torch(jax.block_until_ready(arrays), sizes, transposed=x)[backward] for x in (False, True)]
-    seconds = {}
+    seconds = []
     for family in ("hopper", "triton"):
         call = in_jax(functools.partial(jaxattn.grouped_matmul, implementation=family), arrays, sizes)[
             backward
         ]
         if not (wrong := error(jax.block_until_ready(call()), peers[0]())) <= report.ATTENTION_TOLERANCE:
             sys.exit(f"{case}, {family}: wrong by {wrong:.1e}.")
-        seconds[family] = timing.time_jax(call).seconds
-    seconds["torch"] = min(time_torch(call).seconds for call in peers)
+        seconds.append(timing.time_jax(call).seconds)
     try:
-        seconds["tokamax"] = timing.time_jax(in_jax(tokamax, arrays, sizes)[backward]).seconds
+        seconds.append(timing.time_jax(in_jax(tokamax, arrays, sizes)[backward]).seconds)
     except Exception as failure:  # it is optional, and has errors of many classes
         print(f"tokamax, {case}: {failure!r:.200}", file=sys.stderr)
-        seconds["tokamax"] = math.nan
-    rates = (report.number((2 + 4 * backward) * rows * k * n / x / 1e12, 0) for x in seconds.values())
-    ratio = np.nanmin([seconds["torch"], seconds["tokamax"]]) / seconds["hopper"]
-    return [f"{case}{', with both gradients' * backward}", *rates, f"{ratio:.2f}"]
+        seconds.append(math.nan)
+
+    def row() -> list[str]:
+        seconds.append(min(time_torch(call).seconds for call in peers))
+        rates = (report.number((2 + 4 * backward) * rows * k * n / x / 1e12, 0) for x in seconds)
+        ratio = np.nanmin(seconds[2:]) / seconds[0]
+        return [f"{case}{', with both gradients' * backward}", *rates, f"{ratio:.2f}"]
+
+    return row
 
 
 def main() -> None:
-    rows = [measure(case, backward) for case in CASES for backward in report.PASSES]
+    begun = [measure(case, backward) for case in CASES for backward in report.PASSES]
+    rows = [row() for row in begun]
     header = [
         "Case",
         "`hopper`",
         "`triton`",
-        "`torch._grouped_mm`",
         "tokamax",
+        "`torch._grouped_mm`",
         "`hopper` over the fastest peer",
     ]
     print(report.table(f"{current_hardware().name}; jax {jax.__version__}. TFLOP/s:", header, rows))

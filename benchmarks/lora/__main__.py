@@ -18,9 +18,6 @@ from benchmarks.lora import inputs
 from benchmarks.train.runs import Measure, Result, Runs
 from benchmarks.train.sides import SideError
 from jaxattn.model import GPTConfig
-from jaxattn_train.command import parse_arguments
-from jaxattn_train.data.batches import IGNORED
-from jaxattn_train.job import prepare
 
 PAGE = Path(__file__).parents[2] / "docs" / "fine-tuning.md"
 RANK, BATCH, STEPS = 16, 2, 14
@@ -64,7 +61,7 @@ def main(options: Options) -> None:
         sides = {
             case: pool.submit(runs.command, case, x, BATCH * options.length) for case, x in cases.items()
         }
-        batches = {case: _batches(arguments) for case, arguments in cases.items()}
+        batches = {case: inputs.peer_batches(arguments, STEPS) for case, arguments in cases.items()}
         sides["peer"] = pool.submit(_peer, runs, model, batches)
         concurrent.futures.wait(sides.values())
         results = {}
@@ -76,14 +73,6 @@ def main(options: Options) -> None:
         if (options.length, options.shape) != (Options.length, Options.shape):
             sys.exit("The docs take only the default case, so they are left unchanged.")
         report.replace_section(PAGE, text)
-
-
-def _batches(arguments: list[str]) -> np.ndarray:
-    """The trainer's own, as [steps, tokens and labels, sequences, length]. transformers shifts its labels."""
-    drawn = prepare(parse_arguments(arguments)).batches
-    batches = np.array([drawn.at(1 + step)[:2] for step in range(STEPS)], np.int64)
-    batches[:, 1] = np.roll(np.where(batches[:, 1] == IGNORED, -100, batches[:, 1]), 1, axis=-1)
-    return batches
 
 
 def _peer(runs: Runs, model: Path, batches: dict[str, np.ndarray]) -> Measure:

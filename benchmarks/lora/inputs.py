@@ -14,7 +14,10 @@ from jaxattn.checkpoints.source import Source, Weight
 from jaxattn.model import GPTConfig
 from jaxattn.text.template import TEMPLATE_FILE
 from jaxattn.text.tokenizer import TOKENIZER_FILE, Tokenizer
+from jaxattn_train.command import parse_arguments
+from jaxattn_train.data.batches import IGNORED
 from jaxattn_train.data.reader import python_manual
+from jaxattn_train.job import prepare
 
 LLAMA_8B = llama.BLOCK | {
     **{"vocab_size": 128256, "context_length": 8192, "num_layers": 32, "width": 4096, "mlp_width": 14336},
@@ -63,3 +66,11 @@ def write_data(folder: Path, length: int) -> dict[str, Path]:
     files["text"].write_text(text)
     files["chats"].write_text("".join(json.dumps({"messages": conversation()}) + "\n" for _ in range(400)))
     return files
+
+
+def peer_batches(arguments: list[str], steps: int) -> np.ndarray:
+    """The trainer's own, as [steps, tokens and labels, sequences, length]. transformers shifts its labels."""
+    drawn = prepare(parse_arguments(arguments)).batches
+    batches = np.array([drawn.at(1 + step)[:2] for step in range(steps)], np.int64)
+    batches[:, 1] = np.roll(np.where(batches[:, 1] == IGNORED, -100, batches[:, 1]), 1, axis=-1)
+    return batches

@@ -21,15 +21,18 @@ from benchmarks.train.peer import DEVICE, ON_GPU, clock
 from benchmarks.train.sides import WARM_UP_STEPS, wait_for_the_card
 
 
-def train(model: Any, batches: torch.Tensor) -> dict[str, Any]:
+def loss_of(model: Any, batch: torch.Tensor) -> torch.Tensor:
+    tokens, labels = batch
+    with attention.sdpa_kernel(attention.SDPBackend.CUDNN_ATTENTION if ON_GPU else attention.SDPBackend.MATH):
+        return model(input_ids=tokens, labels=labels, use_cache=False).loss
+
+
+def train(model: Any, batches: torch.Tensor, learning_rate: float = 2e-4) -> dict[str, Any]:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, 2e-4, weight_decay=0, fused=True)
-    kernel = attention.SDPBackend.CUDNN_ATTENTION if ON_GPU else attention.SDPBackend.MATH
+    optimizer = torch.optim.AdamW(weights, learning_rate, weight_decay=0, fused=True)
 
     def step(batch: torch.Tensor) -> torch.Tensor:
-        tokens, labels = batch
-        with attention.sdpa_kernel(kernel):
-            loss = model(input_ids=tokens, labels=labels, use_cache=False).loss
+        loss = loss_of(model, batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
         optimizer.step()

@@ -39,6 +39,9 @@ class Matrix:
     shape: tuple[int, int]  # as it lies there
     first: Index = 0  # row of `buffer`
     transposed: bool = False
+    in_cluster: bool = (
+        False  # where an address has the program's rank in its high bits, and a descriptor must not
+    )
 
     @property
     def T(self) -> Self:
@@ -82,7 +85,8 @@ def multiply(accumulator: Ref, left: Matrix | jax.Array, right: Matrix) -> None:
     def operand(x: Matrix, sums_columns: bool) -> tuple[jax.Array, Layout]:
         """A descriptor's lower word: the address, and the distance between slabs."""
         between_slabs = x.height * SLAB_BYTES // UNIT
-        word = lax.shift_right_logical(x.address(), np.int32(4)) + (between_slabs << 16)
+        address = x.address() & 0xFFFFFF if x.in_cluster else x.address()
+        word = lax.shift_right_logical(address, np.int32(4)) + (between_slabs << 16)
         return word, (x.height, sums_columns)
 
     a, a_layout = operand(left, not left.transposed) if isinstance(left, Matrix) else (left, None)

@@ -273,4 +273,4 @@ class _Outer(_Kernel):
 
 
 def _side_by_side(stage: Matrix, first: Index, slabs: int) -> Matrix:
-    return Matrix(stage.buffer, SLAB, (SLAB, slabs * SLAB), first * SLAB)
+    return Matrix(stage.buffer, SLAB, (SLAB, slabs * SLAB), first * SLAB, in_cluster=True)
