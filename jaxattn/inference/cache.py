@@ -33,12 +33,14 @@ class KVCache:
         values: Like `keys`. None where the keys are the values too; both, if the layer has none.
         lengths: int32 [batch], the tokens that each row was given. Lower one to forget its last tokens.
         size: The most tokens that a row can hold.
+        is_long: Under LongRoPE, bool [batch]: the rows that were computed with the long factors.
     """
 
     keys: tuple[Array, ...] = dataclasses.field(repr=False)
     values: tuple[Array, ...] = dataclasses.field(repr=False)
     lengths: Int[Array, "batch"]
     size: int = dataclasses.field(metadata={"static": True})
+    is_long: Bool[Array, "batch"] | None = None
 
     @classmethod
     def empty(cls, model: GPT, *, batch: int, size: int) -> Self:
@@ -48,7 +50,9 @@ class KVCache:
         size = min(checks.whole_number("size", size, 1), model.config.context_length)
         beside = model.final_norm.weight.get_value()
         layers, lengths = _allocate(beside, _types(model, batch, size), batch)
-        return cls(*_keys_and_values(layers), lengths, size)
+        return cls(
+            *_keys_and_values(layers), lengths, size, lengths > 0 if model.config.rope_switch else None
+        )
 
     @property
     def _layers(self) -> list[KeysAndValues]:
@@ -56,7 +60,7 @@ class KVCache:
 
     @property
     def overflowed(self) -> Bool[Array, "batch"]:
-        """The rows that were given more than `size` tokens under `jax.jit`, where nothing can raise."""
+        """The rows that were given tokens that do not fit under `jax.jit`, where nothing can raise."""
         return self.lengths > self.size
 
 
@@ -70,11 +74,16 @@ class CachedAttention(AttentionBackend):
     counts: Int[Array, "batch"]
     span: int | None = dataclasses.field(metadata={"static": True})
     """The slots that a prompt's chunk reads. None for one token a row, where the lengths set the cost."""
+    lasts: Int[Array, "batch"] | None = None
+    """Each row's last position, if later chunks may follow."""
 
     fuses_norms = False
 
     def present(self, length: int) -> Array:
         return jnp.arange(length, dtype=jnp.int32) < self.counts[:, None]
+
+    def last_positions(self, positions: Array) -> Array:
+        return (self.lengths - 1 if self.lasts is None else self.lasts)[:, None]
 
     def attend(
         self, query: Heads, key: Heads | None, value: Heads | None, cache: KeysAndValues, **options: Any
@@ -181,7 +190,8 @@ def checked_cache(model: GPT, cache: KVCache, batch: int) -> KVCache:
         )
     wanted = _keys_and_values(list(_types(model, batch, cache.size)))  # type: ignore[arg-type]
     found = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (cache.keys, cache.values))
-    if tuple(map(tuple, found)) != wanted or cache.size > model.config.context_length:
+    has_same_rope = (cache.is_long is None) == (model.config.rope_switch is None)
+    if tuple(map(tuple, found)) != wanted or cache.size > model.config.context_length or not has_same_rope:
         raise InputError(
             "The cache was made for another model, dtype or batch. Make one with KVCache.empty(model, ...)."
         )
@@ -190,7 +200,22 @@ def checked_cache(model: GPT, cache: KVCache, batch: int) -> KVCache:
     return dataclasses.replace(cache, lengths=jnp.array(lengths, jnp.int32, copy=True))
 
 
-def lengths_after(cache: KVCache, counts: Int[Array, "batch"]) -> tuple[Array, Bool[Array, "batch"]]:
-    """The lengths with `counts` more tokens, and the rows that fit. A wrong length stays wrong."""
-    lengths = jnp.where(cache.lengths < 0, cache.lengths, cache.lengths + counts)
-    return lengths, (lengths >= 0) & (lengths <= cache.size)
+def changes_factors(switch: int | None, held: Any, is_long: Any, ends: Any) -> Any:
+    """The rows whose `held` tokens have other LongRoPE factors than a sequence of length `ends` takes."""
+    return (held > 0) & (ends > held) & (is_long != (ends > switch))
+
+
+def lengthened(
+    model: GPT, cache: KVCache, counts: Int[Array, "batch"], ends: Int[Array, "batch"] | None = None
+) -> tuple[dict[str, Any], Bool[Array, "batch"]]:
+    """The cache's fields after `counts` more tokens, and the rows that fit. A wrong length stays wrong.
+
+    `ends` has the rows' lengths after their last chunks, if this may not be the last.
+    """
+    lengths, is_long = jnp.where(cache.lengths < 0, cache.lengths, cache.lengths + counts), cache.is_long
+    if switch := model.config.rope_switch:
+        ends = lengths if ends is None else ends
+        is_stale = changes_factors(switch, cache.lengths, is_long, ends)
+        lengths = jnp.where(is_stale, jnp.maximum(lengths, cache.size + 1), lengths)
+        is_long = jnp.where(cache.lengths == 0, ends > switch, jnp.asarray(is_long))
+    return {"lengths": lengths, "is_long": is_long}, (lengths >= 0) & (lengths <= cache.size)

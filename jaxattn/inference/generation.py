@@ -14,6 +14,7 @@ from jaxattn.inference import checks, loop
 from jaxattn.inference.cache import KVCache, default_size, spare_bytes
 from jaxattn.inference.checks import Ids
 from jaxattn.inference.prefilling import prefill_rows
+from jaxattn.inference.recomputing import crossings, recompute_row
 from jaxattn.inference.sampling import sampling_settings
 from jaxattn.model.config import GPTConfig
 from jaxattn.model.gpt import GPT
@@ -164,10 +165,20 @@ class Request:
         cache = KVCache.empty(model, batch=batch, size=size)
         checks.refuse_traced("The cache", cache)
         logits, cache = prefill_rows(flat, self.prompts, cache, np.zeros(batch, np.int32))
-        done = 0
-        for steps in loop.rounds(flat, logits, cache, self.rules, self.count, at_once):
+        done, crossing = 0, crossings(model.config.rope_switch, self.prompts, self.count)
+        made = np.zeros((max(crossing, default=0), batch), np.int32)
+
+        def renew(number: int, cache: KVCache) -> KVCache:
+            for row in crossing[number]:
+                if (newest := made[number - 1, row]) >= 0 and not self.rules.is_eos[newest]:
+                    cache = recompute_row(flat, cache, row, np.r_[self.prompts[row], made[:number, row]])
+            return cache
+
+        for steps in loop.rounds(flat, logits, cache, self.rules, self.count, at_once, crossing, renew):
             for step, row in np.argwhere(steps == loop.NOT_FINITE)[:1]:
                 raise _not_finite(model, row, done + step)
+            if done < len(made):
+                made[done : done + len(steps)] = steps
             yield steps
             done += len(steps)
             if ((steps[-1] < 0) | self.rules.is_eos[steps[-1]]).all():

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -127,16 +128,29 @@ def run_round(
 
 
 def rounds(
-    model: FlatModel, logits: Array, cache: KVCache, rules: Rules, count: int, at_once: int
+    model: FlatModel,
+    logits: Array,
+    cache: KVCache,
+    rules: Rules,
+    count: int,
+    at_once: int,
+    pauses: Collection[int],
+    renew: Callable[[int, KVCache], KVCache],
 ) -> Iterator[Ids]:
-    """Yield `count` new tokens as [steps, batch] arrays, with negative values where there is no token."""
+    """Yield `count` new tokens as [steps, batch] arrays, with negative values where there is no token.
+
+    Before a token whose number is in `pauses`, all earlier ones are yielded, and `renew` replaces the cache.
+    """
     pending, rows, rules = _first_token(logits, rules)
     steps = 1
-    for first in range(1, count, at_once):
-        end = min(first + at_once, count)
+    for first, end in itertools.pairwise(sorted({*range(1, count, at_once), *pauses, count})):
+        if first in pauses:
+            yield np.asarray(pending)[:steps]
+            cache = renew(first, cache)
         # The device starts the next round before the host waits for this one.
         following, rows, seen, cache = run_round(model, rows, cache, rules, np.int32(first), np.int32(end))
         rules = rules._replace(seen=seen)
-        yield np.asarray(pending)[:steps]
+        if first not in pauses:
+            yield np.asarray(pending)[:steps]
         pending, steps = following, end - first
     yield np.asarray(pending)[:steps]

@@ -43,20 +43,22 @@ def score(model: GPT, sequences: Prompts) -> list[NDArray[np.float32]]:
         raise InputError("model is traced. score compiles itself, so call it outside jax.jit and jax.grad.")
     rows, flat = _checked(model, sequences), FlatModel.of(model)
     budget = _CPU_BATCH if current_hardware(*flat.weights[:1]).platform == "cpu" else _BATCH
-    by_length = collections.defaultdict(list)
+    by_length, switch = collections.defaultdict(list), model.config.rope_switch
     for index, row in enumerate(rows):
         if len(row) > 1:
-            bucket = max(_SHORTEST, power_of_two(len(row) - 1))
+            read = len(row) if switch else len(row) - 1  # LongRoPE counts the last token too
+            bucket = max(_SHORTEST, power_of_two(read))
             by_length[min(bucket, model.config.context_length)].append(index)
 
     sent = []
     for length, indices in by_length.items():
         size = max(1, budget // length)
         for batch in itertools.batched(indices, size):
-            tokens = np.zeros((size, length + 1), np.int32)
+            tokens, lasts = np.zeros((size, length + 1), np.int32), np.zeros((size, 1), np.int32)
+            lasts[: len(batch), 0] = [len(rows[index]) - 1 for index in batch]
             for padded, index in zip(tokens, batch, strict=False):
                 padded[:] = np.resize(rows[index], length + 1)  # its own tokens: another's NaN would spread
-            sent.append((batch, _logprobs(flat, tokens)))
+            sent.append((batch, _logprobs(flat, tokens, lasts if switch else None)))
     scores = [np.zeros(0, np.float32) for _ in rows]
     for batch, logprobs in sent:
         for index, values in zip(batch, np.asarray(logprobs), strict=False):
@@ -65,7 +67,9 @@ def score(model: GPT, sequences: Prompts) -> list[NDArray[np.float32]]:
 
 
 @jax.jit
-def _logprobs(model: FlatModel, tokens: Int[Array, "batch length+1"]) -> Float[Array, "batch length"]:
+def _logprobs(
+    model: FlatModel, tokens: Int[Array, "batch length+1"], lasts: Int[Array, "batch 1"] | None = None
+) -> Float[Array, "batch length"]:
     gpt, targets = model.whole(), tokens[:, 1:]
     rows = min(_LOGIT_ROWS, targets.size)
 
@@ -77,7 +81,9 @@ def _logprobs(model: FlatModel, tokens: Int[Array, "batch length+1"]) -> Float[A
         logits = gpt.logits(chunk[0])
         return logit_of(chunk[1][:, 0], logits) - jax.nn.logsumexp(logits, axis=1)
 
-    logprobs = lax.map(of_chunk, (in_chunks(gpt.hidden_states(tokens[:, :-1])), in_chunks(targets)))
+    positions = None if lasts is None else jnp.minimum(jnp.arange(targets.shape[1], dtype=jnp.int32), lasts)
+    hidden = gpt.hidden_states(tokens[:, :-1], positions=positions)
+    logprobs = lax.map(of_chunk, (in_chunks(hidden), in_chunks(targets)))
     return logprobs.ravel()[: targets.size].reshape(targets.shape)
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from jaxattn.errors import InputError
 from jaxattn.inference import checks
-from jaxattn.inference.cache import KVCache, checked_cache, lengths_after
+from jaxattn.inference.cache import KVCache, changes_factors, checked_cache, lengthened
 from jaxattn.inference.checks import Ids
 from jaxattn.inference.decoding import decode_token
 from jaxattn.inference.generation import Prompts
@@ -92,11 +92,11 @@ def decode_step(
 
 @functools.partial(jax.jit, donate_argnums=2)
 def _step(model: FlatModel, tokens: Array, cache: KVCache, active: Array) -> tuple[Logits, KVCache]:
-    lengths, fits = lengths_after(cache, active.astype(jnp.int32))
-    logits, cache = decode_token(model.whole(), tokens, cache, active & fits)
+    after, fits = lengthened(gpt := model.whole(), cache, active.astype(jnp.int32))
+    logits, cache = decode_token(gpt, tokens, cache, active & fits)
     known = (tokens >= 0) & (tokens < logits.shape[1])
     logits = jnp.where(active[:, None], jnp.where((fits & known)[:, None], logits, jnp.nan), 0)
-    return logits, dataclasses.replace(cache, lengths=lengths)
+    return logits, dataclasses.replace(cache, **after)
 
 
 def _traced_ids(name: str, ids: Any, meaning: str, ndim: int) -> Array:
@@ -121,3 +121,11 @@ def _check_room(model: GPT, cache: KVCache, held: Ids, counts: Ids) -> None:
             f"Row {row} has {held[row]} tokens and gets {counts[row]} more, and {limit} is {cache.size}. "
             + cure
         )
+    if (switch := model.config.rope_switch) and not checks.is_traced(cache.is_long):
+        ends = held + counts
+        for row in np.flatnonzero(changes_factors(switch, held, np.asarray(cache.is_long), ends))[:1]:
+            raise InputError(
+                f"Row {row} would have {ends[row]} tokens, and its cache is from the other side of {switch}, "
+                "where LongRoPE changes every key. Set its length to 0 and prefill all of its tokens, or use "
+                "generate."
+            )

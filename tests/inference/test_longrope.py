@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jaxattn
 from jaxattn import architectures
 from jaxattn.cli.export import main as export_main
+from jaxattn.inference import prefilling
 from jaxattn.model.backends import ContextParallel, WholeSequence
 from jaxattn.utils.settings import Settings
 
@@ -59,6 +60,54 @@ def test_shards_turn_as_the_whole_sequence_does(model, ids):
 
     sharded = jax.jit(jax.shard_map(on_shard, mesh=mesh, in_specs=spec, out_specs=spec))(positions, ids)
     assert_close(sharded, jax.jit(lambda x: WholeSequence(ids).rotation(model.config, x))(positions))
+
+
+def test_score_is_one_pass_over_each_sequence_whatever_its_padding(model):
+    for scores, logits in zip(jaxattn.score(model, [IDS[0, :24], IDS[0, :25]]), (SHORT, LONG), strict=True):
+        wanted = np.asarray(jax.nn.log_softmax(logits[0]))[
+            np.arange(logits.shape[1] - 1), IDS[0, 1 : logits.shape[1]]
+        ]
+        assert_close(scores, wanted)
+
+
+@pytest.mark.slow
+def test_rows_that_cross_at_different_tokens_give_transformers_tokens(model, monkeypatch):
+    monkeypatch.setattr(prefilling, "NARROWEST", 8)
+    monkeypatch.setattr(prefilling, "WIDEST", 8)
+    starts = [(0, 20), (1, 22), (0, 24), (1, 25), (1, 20), (0, 22)]
+    prompts, settings = [IDS[row, :end] for row, end in starts], {"max_new_tokens": 8, "cache_size": 40}
+    tokens = jaxattn.generate(model, prompts, **settings).tokens
+    for (row, end), new in zip(starts, tokens, strict=True):
+        assert new[: 28 - end].tolist() == IDS[row, end:].tolist()
+    np.testing.assert_array_equal(np.stack(list(jaxattn.stream(model, prompts, **settings)), 1), tokens)
+    ended = jaxattn.generate(model, prompts, eos_id=IDS[0, 21], **settings)
+    assert ended.lengths.min() <= 2 < ended.lengths.max()
+    for new, length, whole in zip(*ended, tokens, strict=True):
+        assert new[:length].tolist() == whole[:length].tolist()
+
+
+@pytest.mark.slow
+def test_a_cache_is_never_read_with_the_other_factors(model):
+    logits, cache = jaxattn.prefill(
+        model, [IDS[0, :23], IDS[1, :25]], jaxattn.KVCache.empty(model, batch=2, size=40)
+    )
+    assert_close(logits, [SHORT[0, 22], LONG[1, 24]])
+    cache = dataclasses.replace(cache, lengths=np.array([23, 24]))
+    logits, cache = jaxattn.decode_step(model, [IDS[0, 23], IDS[1, 24]], cache)
+    assert_close(logits, [SHORT[0, 23], LONG[1, 24]])
+    with pytest.raises(jaxattn.InputError, match=r"Row 0 would have 25 tokens.* LongRoPE"):
+        jaxattn.decode_step(model, IDS[:, 24], cache)
+    cache = dataclasses.replace(cache, lengths=np.array([24, 23]))
+    with pytest.raises(jaxattn.InputError, match="Row 1 would have 24 tokens"):
+        jaxattn.decode_step(model, IDS[:, 23], cache, active=[False, True])
+    step = jax.jit(jaxattn.decode_step)
+    for _ in range(2):
+        logits, cache = step(model, IDS[:, 24], cache)
+        assert np.isnan(logits).all()
+        assert cache.overflowed.all()
+    cache = dataclasses.replace(cache, lengths=np.array([0, 0]))
+    logits, cache = jaxattn.prefill(model, [IDS[0, :25], IDS[1, :24]], cache)
+    assert_close(logits, [LONG[0, 24], SHORT[1, 23]])
 
 
 @pytest.mark.parametrize("name", ["longrope", "su", "yarn"])
