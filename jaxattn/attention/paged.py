@@ -55,7 +55,7 @@ def paged_attention(
     """Causal attention of each request's newest tokens, at a cost that follows the tokens in use.
 
     The pages already hold the new tokens. What the unused slots, pages and entries of the table hold reaches
-    nothing. There is no gradient.
+    nothing, but a request's pages behind its window must be finite. There is no gradient.
 
     Args:
         query: [tokens, heads, dim]: the requests' new tokens end to end. Rows past their sum give 0.

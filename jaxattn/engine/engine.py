@@ -53,6 +53,7 @@ class Engine:
         model: The GPT, on one device.
         max_requests: How many run at once. Others wait.
         cache_tokens: The tokens in the cache, of all together. By default most of a GPU's free memory.
+            Layers with a window take only as many of them as `max_requests` can use.
         step_tokens: The most tokens of a step. Fewer shorten the pauses that a new prompt causes the others.
         page_size: The tokens of a page, a multiple of 16. Prefixes are shared in whole pages.
         vocab_size: The tokenizer's. Ids from there on only pad the model's, and are never chosen.
@@ -72,11 +73,12 @@ class Engine:
         checks.refuse_traced("model", model)
         device, self.config = device_of(model), model.config
         sizes = choose_sizes(model, device, max_requests, cache_tokens, step_tokens, page_size, vocab_size)
-        self.max_length = min(model.config.context_length, sizes.pages * sizes.page_size)
+        self.max_length = min(model.config.context_length, sizes.most_pages * sizes.page_size)
         """The most tokens of a prompt and its answer together."""
         self._runner = Runner(model, sizes, device)
         limits = {"slots": sizes.slots, "budget": sizes.tokens[-1], "most_chunks": sizes.most_chunks}
-        self._scheduler = Scheduler(PagePool(sizes.pages), page_size=sizes.page_size, **limits)
+        pools, switch = [PagePool(*pool) for pool in sizes.pools], model.config.rope_switch
+        self._scheduler = Scheduler(pools, page_size=sizes.page_size, switch=switch, **limits)
         self._in_flight: Sent | None = None
 
     def generate(
@@ -93,6 +95,7 @@ class Engine:
         frequency_penalty: float | Sequence[float] = 0.0,
         logit_bias: Mapping[int, float] | Sequence[Mapping[int, float] | None] | None = None,
         eos_id: Any = None,
+        min_new_tokens: int | Sequence[int] = 0,
         seed: int | Sequence[int] = 0,
     ) -> list[Completion]:
         """Continue each prompt. Each setting is one value, or a list with one for each prompt.
@@ -139,6 +142,7 @@ class Engine:
         *,
         max_new_tokens: int,
         eos_id: int | Iterable[int] | None = None,
+        min_new_tokens: int = 0,
         presence_penalty: float = 0.0,
         frequency_penalty: float = 0.0,
         logit_bias: Mapping[int, float] | None = None,
@@ -160,6 +164,7 @@ class Engine:
         settings = Settings(
             max_new_tokens=count,
             eos_ids=frozenset(checks.eos_ids(eos_id, vocab).tolist()),
+            min_new_tokens=min(checks.whole_number("min_new_tokens", min_new_tokens, 0), count),
             sampling=sampling_settings([ids], first_copy=copy, **sampling),
             presence_penalty=_moderate("presence_penalty", presence_penalty),
             frequency_penalty=_moderate("frequency_penalty", frequency_penalty),
@@ -184,10 +189,9 @@ class Engine:
 
     @property
     def stats(self) -> Stats:
-        scheduler, pool = self._scheduler, self._scheduler.pool
-        return Stats(
-            len(scheduler.running), len(scheduler.waiting), pool.size, pool.free, scheduler.preemptions
-        )
+        scheduler = self._scheduler
+        pages, free = sum(x.size for x in scheduler.pools), sum(x.free for x in scheduler.pools)
+        return Stats(len(scheduler.running), len(scheduler.waiting), pages, free, scheduler.preemptions)
 
     def step(self) -> list[Request]:
         """Send the next step, and then wait for the one before. Returns those that got a token or ended."""

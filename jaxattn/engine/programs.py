@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.attention.paged import Requests, attend_pages
+from jaxattn.engine.pages import pages_behind
 from jaxattn.inference.cache import KeysAndValues
 from jaxattn.inference.loop import NOT_FINITE
 from jaxattn.inference.sampling import Sampling, logit_of, penalised, sample
@@ -23,7 +24,19 @@ MOST_LIKELIEST = 20
 
 class Cache(NamedTuple):
     layers: list[KeysAndValues]  # each [pages, page_size, kv_heads, dim]
-    page_table: Int[Array, "slots most_pages"]
+    page_tables: list[Int[Array, "slots most_pages"]]  # one for each pool
+
+
+class Pool(NamedTuple):
+    """The pages of the layers with this window, or with none."""
+
+    pages: int
+    window: int | None
+
+    @property
+    def stored(self) -> int:
+        """A window's arrays end in one more page, which stays 0."""
+        return self.pages + bool(self.window)
 
 
 class Habits(NamedTuple):
@@ -33,6 +46,7 @@ class Habits(NamedTuple):
         Array | np.ndarray, "slots vocab"
     ]  # twice its count among the new tokens, plus 1 if the prompt has it
     bias: Float[Array | np.ndarray, "slots vocab"]
+    is_eos: Bool[Array | np.ndarray, "slots vocab"]
 
 
 class Choices(NamedTuple):
@@ -43,6 +57,7 @@ class Choices(NamedTuple):
     has_habits: Any
     presence_penalty: Any
     frequency_penalty: Any
+    min_new_tokens: Any
 
 
 @jax.tree_util.register_dataclass
@@ -50,49 +65,65 @@ class Choices(NamedTuple):
 class PagedAttention(AttentionBackend):
     """Writes a step's tokens to their pages, and attends to those. The batch is one row of all tokens."""
 
-    pages: Int[Array, "tokens"]
+    pages: list[Int[Array, "tokens"]]
+    requests: list[Requests]
+    """Both have an entry for each pool. Layers with a window take the last, and the others the first."""
     offsets: Int[Array, "tokens"]
-    requests: Requests
+    lasts: Int[Array, "tokens"]
 
     fuses_norms = False
 
     def present(self, length: int) -> Array:
-        return (jnp.arange(length, dtype=jnp.int32) < self.requests.query_lengths.sum())[None]
+        return (jnp.arange(length, dtype=jnp.int32) < self.requests[0].query_lengths.sum())[None]
+
+    def last_positions(self, positions: Array) -> Array:
+        return self.lasts[None]
 
     def attend(
         self, query: Heads, key: Heads | None, value: Heads | None, cache: KeysAndValues, **options: Any
     ) -> tuple[Heads, KeysAndValues]:
-        at = self.pages, self.offsets
+        pool = 0 if options["local_window_size"] is None else -1
+        at = self.pages[pool], self.offsets
         cache = tuple(
             old if new is None else old.at[at].set(new[0], mode="drop", unique_indices=True)
             for old, new in zip(cache, (key, value), strict=False)
         )
-        return attend_pages(query[0], cache[0], cache[-1], self.requests, **options)[None], cache
+        return attend_pages(query[0], cache[0], cache[-1], self.requests[pool], **options)[None], cache
 
 
 def forward(
     model: FlatModel,
     cache: Cache,
     newest: Int[Array, "slots"],
-    tokens: Int[Array, "4 tokens"],
-    rows: Int[Array, "3 rows"],
+    tokens: Int[Array, "3+pools tokens"],
+    rows: Int[Array, "4 rows"],
     *,
+    pools: tuple[Pool, ...],
     most_chunks: int,
     budget: int,
 ) -> tuple[Float[Array, "budget width"], Cache]:
     """What the head reads, for each token; and the cache with them.
 
-    `tokens` has each one's id, position, page and slot, and `rows` each request's slot, length and new
-    tokens. Padding has a page and a slot past the last, and no new tokens.
+    `tokens` has each one's id, position, slot and page in each pool. `rows` has each request's slot, length
+    and new tokens, and whether it takes LongRoPE's long factors. Padding has a page and a slot past the last,
+    and no new tokens.
     """
-    gpt, (ids, positions, pages, slots), page_size = model.whole(), tokens, cache.layers[0][0].shape[1]
+    gpt, (ids, positions, slots, *pages), page_size = model.whole(), tokens, cache.layers[0][0].shape[1]
     ids = jnp.where(ids == ON_DEVICE, newest.at[slots].get(mode="clip"), ids)
-    table = cache.page_table.at[slots, positions // page_size].set(pages, mode="drop")
-    requests = Requests(table.at[rows[0]].get(mode="clip"), rows[1], rows[2], most_chunks)
-    backend = PagedAttention(pages, positions % page_size, requests)
+    row_slots, lengths, counts, is_long = rows
+    tables, requests = [], []
+    for pool, table, written in zip(pools, cache.page_tables, pages, strict=True):
+        tables.append(table.at[slots, positions // page_size].set(written, mode="drop"))
+        own = tables[-1].at[row_slots].get(mode="clip")
+        if pool.window:  # kernels read a little behind it, where a page may now hold another request's NaN
+            behind = pages_behind(lengths - counts, pool.window, page_size)
+            own = jnp.where(jnp.arange(own.shape[1], dtype=jnp.int32) < behind[:, None], pool.pages, own)
+        requests.append(Requests(own, lengths, counts, most_chunks))
+    lasts = jnp.zeros_like(newest).at[row_slots].set(is_long * (gpt.config.rope_switch or 0), mode="drop")
+    backend = PagedAttention(pages, requests, positions % page_size, lasts.at[slots].get(mode="clip"))
     x, kept = gpt.forward(ids[None], positions[None], backend, cache=cache.layers)
     layers = [layer.cache for layer in kept]
-    return jnp.pad(gpt.normalise(x)[0], ((0, budget - len(ids)), (0, 0))), Cache(layers, table)
+    return jnp.pad(gpt.normalise(x)[0], ((0, budget - len(ids)), (0, 0))), Cache(layers, tables)
 
 
 def choose(
@@ -115,10 +146,13 @@ def choose(
     if choices is None or habits is None:
         token = lax.argmax(logits, 1, jnp.int32)
     else:
-        own = jax.tree.map(lambda x: jnp.where(choices.has_habits, x.at[slots].get(mode="clip"), 0), habits)
+        own = jax.tree.map(
+            lambda x: jnp.where(choices.has_habits, x.at[slots].get(mode="clip"), x.dtype.type(0)), habits
+        )
         counts = (own.counts >> 1).astype(jnp.float32)
         logits = penalised(logits, own.counts > 0, choices.sampling.repetition_penalty) + own.bias
         logits -= counts * choices.frequency_penalty + jnp.minimum(counts, 1) * choices.presence_penalty
+        logits = jnp.where(own.is_eos & (choices.index < choices.min_new_tokens), -jnp.inf, logits)
         token = sample(logits, choices.sampling, choices.index)
         habits = habits._replace(counts=jnp.asarray(habits.counts).at[slots, token].add(2, mode="drop"))
     logprob = logit_of(token, raw) - jax.nn.logsumexp(raw, axis=1)

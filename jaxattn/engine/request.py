@@ -11,6 +11,7 @@ type Likeliest = list[tuple[int, float]]  # tokens and their log-probabilities, 
 class Settings:
     max_new_tokens: int
     eos_ids: frozenset[int] = frozenset()
+    min_new_tokens: int = 0
     sampling: Any = None
     """An `inference.sampling.Sampling` for one row."""
     presence_penalty: float = 0.0
@@ -42,7 +43,10 @@ class Request:
 
     # The scheduler's own.
     slot: int | None = None
-    pages: list[int] = dataclasses.field(default_factory=list)
+    pages: list[list[int]] = dataclasses.field(default_factory=list)  # in each pool, by their place
+    dropped: int = 0  # leading pages that lie behind the window, and are no longer its own in that pool
+    room: int = 0  # up to this length, its pages need no attention
+    is_long: bool = False  # whether its pages have LongRoPE's long factors
     keys: list[bytes] = dataclasses.field(default_factory=list)  # of its full pages
     computed: int = 0  # tokens that the cache holds once all steps sent have run
     published: int = 0  # pages that it has offered to others

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.engine import programs
-from jaxattn.engine.programs import ON_DEVICE, Cache, Choices, Habits
+from jaxattn.engine.programs import ON_DEVICE, Cache, Choices, Habits, Pool
 from jaxattn.engine.request import Request
 from jaxattn.engine.scheduler import Step, Work
 from jaxattn.inference.cache import cache_types
@@ -26,9 +26,10 @@ _SCORED_ROWS = 128  # at a time
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sizes:
     slots: int
-    pages: int
+    pools: tuple[Pool, ...]
+    """Layers with a window take the last, and the others the first."""
     page_size: int
-    most_pages: int  # of a request
+    most_pages: int  # of a request, with those behind a window
     vocab_size: int
     most_chunks: int
     rows: list[int]
@@ -55,18 +56,27 @@ class Sent(NamedTuple):
 class Runner:
     def __init__(self, model: GPT, sizes: Sizes, device: Any) -> None:
         self._model, self._sizes, config = FlatModel.of(model), sizes, model.config
+        self._has_longrope = config.rope_switch is not None
 
         def zeros(dtype: Any, *shape: int) -> jax.Array:
             return jnp.zeros(shape, dtype, device=device)
 
-        types = list(cache_types(model, sizes.pages, sizes.page_size))
-        layers = jax.tree.map(lambda x: zeros(x.dtype, *x.shape), types)
-        self._cache = Cache(layers, zeros(jnp.int32, sizes.slots, sizes.most_pages))
+        types = [cache_types(model, pool.stored, sizes.page_size) for pool in sizes.pools]
+        own = [types[-1 if config.window_of(layer) else 0][layer] for layer in range(config.num_layers)]
+        layers = jax.tree.map(lambda x: zeros(x.dtype, *x.shape), own)
+        self._cache = Cache(layers, [zeros(jnp.int32, sizes.slots, sizes.most_pages) for _ in sizes.pools])
         self._newest = zeros(jnp.int32, sizes.slots)
-        self._habits = Habits(*(zeros(x, sizes.slots, config.vocab_size) for x in (jnp.int32, jnp.float32)))
+        self._habits = Habits(
+            *(zeros(x, sizes.slots, config.vocab_size) for x in (jnp.int32, jnp.float32, bool))
+        )
         # Each slot's row of `Choices`. The last is the padding's.
         blank = Choices(
-            sampling_settings([np.zeros(0, np.int32)]), np.int32(0), np.False_, *np.zeros(2, np.float32)
+            sampling_settings([np.zeros(0, np.int32)]),
+            np.int32(0),
+            np.False_,
+            np.float32(0),
+            np.float32(0),
+            np.int32(0),
         )
         self._choices = jax.tree.map(lambda x: np.tile(x, (sizes.slots + 1, 1)), blank)
         self._is_plain = np.ones(sizes.slots + 1, bool)
@@ -84,41 +94,47 @@ class Runner:
     def _admit(self, request: Request) -> None:
         settings, sampling, slot = request.settings, request.settings.sampling, np.int32(request.slot or 0)
         penalties = settings.presence_penalty, settings.frequency_penalty
-        has_habits = bool(any(penalties) or settings.logit_bias or sampling.repetition_penalty != 1)
-        row = Choices(sampling, 0, has_habits, *penalties)
+        least = settings.min_new_tokens
+        has_habits = bool(any(penalties) or settings.logit_bias or sampling.repetition_penalty != 1 or least)
+        row = Choices(sampling, 0, has_habits, *penalties, least)
         for array, value in zip(jax.tree.leaves(self._choices), jax.tree.leaves(row), strict=True):
             array[slot] = value
         self._is_plain[slot] = sampling.is_greedy and not has_habits
         if request.has_shared:  # a step enters only the pages that it writes
-            pages = np.zeros(self._sizes.most_pages, np.int32)
-            pages[: len(request.pages)] = request.pages
-            table = self._programs["pages"](self._cache.page_table, slot, pages)
-            self._cache = self._cache._replace(page_table=table)
+            pages = list(_padded(request.pages, self._sizes.most_pages, (0,) * len(request.pages)))
+            tables = self._programs["pages"](self._cache.page_tables, slot, pages)
+            self._cache = self._cache._replace(page_tables=tables)
         if has_habits:
             vocab = self._habits.bias.shape[1]
             counts, bias = 2 * np.bincount(request.output, minlength=vocab), np.zeros(vocab, np.float32)
             counts[request.tokens[: request.prompt_length]] |= 1
             bias[list(settings.logit_bias)] = list(settings.logit_bias.values())
-            self._habits = self._programs["habits"](self._habits, slot, Habits(counts.astype(np.int32), bias))
+            is_eos = np.zeros(vocab, bool)
+            is_eos[list(settings.eos_ids)] = True
+            self._habits = self._programs["habits"](
+                self._habits, slot, Habits(counts.astype(np.int32), bias, is_eos)
+            )
 
     def _forward(self, work: list[Work]) -> tuple[jax.Array, list[int]]:
         """Also returns where each request's tokens end."""
-        sizes, ids, pages = self._sizes, [], []
+        sizes, ids = self._sizes, []
         for request, start, size, _, _ in work:
             if size == 1:
                 ids.append(request.tokens[start] if start < len(request.tokens) else ON_DEVICE)
-                pages.append(request.pages[start // sizes.page_size])
             else:
                 ids += request.tokens[start : start + size]
-                pages += np.take(request.pages, np.arange(start, start + size) // sizes.page_size).tolist()
-        slots, starts, counts = np.array([(x.request.slot, x.start, x.size) for x in work], np.int32).T
+        requests, *columns, _, _ = zip(*work, strict=True)
+        slots, starts, counts = np.array([[x.slot for x in requests], *columns], np.int32)
         ends, is_mixed = np.cumsum(counts), len(ids) > len(work)
         bucket = _bucket(sizes.tokens if is_mixed else sizes.rows, len(ids))
         positions = np.arange(len(ids)) + np.repeat(starts + counts - ends, counts)
-        tokens = _padded(
-            [ids, positions, pages, np.repeat(slots, counts)], bucket, (0, 0, sizes.pages, sizes.slots)
+        pages = [_pages_written(work, pool, sizes.page_size) for pool in range(len(sizes.pools))]
+        fills = 0, 0, sizes.slots, *(pool.stored for pool in sizes.pools)
+        tokens = _padded([ids, positions, np.repeat(slots, counts), *pages], bucket, fills)
+        is_long = [x.is_long for x in requests] if self._has_longrope else []
+        rows = _padded(
+            [slots, starts + counts, counts, is_long], min(bucket, sizes.slots), (sizes.slots, 0, 0, 0)
         )
-        rows = _padded([slots, starts + counts, counts], min(bucket, sizes.slots), (sizes.slots, 0, 0))
         program = self._programs["mixed" if is_mixed else "decode", bucket]
         hidden, self._cache = program(self._model, self._cache, self._newest, tokens, rows)
         return hidden, ends.tolist()
@@ -183,10 +199,14 @@ class Runner:
                     inputs = (
                         self._cache,
                         self._newest,
-                        integers((4, size)),
-                        integers((3, min(size, sizes.slots))),
+                        integers((3 + len(sizes.pools), size)),
+                        integers((4, min(size, sizes.slots))),
                     )
-                    static = {"most_chunks": min(chunks, size // 2), "budget": sizes.tokens[-1]}
+                    static = {
+                        "pools": sizes.pools,
+                        "most_chunks": min(chunks, size // 2),
+                        "budget": sizes.tokens[-1],
+                    }
                     hidden, _ = add((kind, size), programs.forward, (1,), model, *inputs, **static)
             hidden, vocab = hidden.update(sharding=self._newest.sharding), {"vocab_size": sizes.vocab_size}
             for size in sizes.rows:
@@ -195,10 +215,21 @@ class Runner:
                 add(("greedy", size), programs.choose, (2,), *first, None, rows, None, **vocab)
                 add(("sampled", size), programs.choose, (2, 3), *first, self._habits, rows, choices, **vocab)
             add("score", programs.score, (), model, hidden, integers((2, _SCORED_ROWS)), **vocab)
-            for name, arrays in (("pages", self._cache.page_table), ("habits", self._habits)):
+            for name, arrays in (("pages", self._cache.page_tables), ("habits", self._habits)):
                 row = jax.tree.map(lambda x: np.zeros(x.shape[1], x.dtype), arrays)
                 add(name, programs.set_rows, (0,), arrays, np.int32(0), row)
         return {name: job.result() for name, job in jobs.items()}
+
+
+def _pages_written(work: list[Work], pool: int, page_size: int) -> list[int]:
+    """The page of each token."""
+    pages = []
+    for request, start, size, _, _ in work:
+        if size == 1:
+            pages.append(request.pages[pool][start // page_size])
+        else:
+            pages += np.take(request.pages[pool], np.arange(start, start + size) // page_size).tolist()
+    return pages
 
 
 def _bucket(sizes: list[int], needed: int) -> int:

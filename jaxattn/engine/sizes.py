@@ -4,16 +4,19 @@ from typing import Any
 
 import jax
 
+from jaxattn.engine.pages import pages_seen
+from jaxattn.engine.programs import Pool
 from jaxattn.engine.runner import Sizes
 from jaxattn.errors import InputError
 from jaxattn.inference import checks
-from jaxattn.inference.cache import spare_bytes, token_bytes
+from jaxattn.inference.cache import cache_types, spare_bytes, token_bytes
 from jaxattn.model.gpt import GPT
 from pallas_kernels.common.contract import LEAST_PAGE
 
 _MOST_CHUNKS = 16
 _CACHE_SHARE = 0.85  # of what the weights and a step leave
 _CPU_CACHE_BYTES = 2**30
+_WINDOW_SHARE = 2 / 3  # of the pages that equal pools would have. Long requests gain, and short ones lose.
 
 
 def device_of(model: GPT) -> Any:
@@ -44,19 +47,34 @@ def choose_sizes(
     if step_tokens is not None:
         cure = ", since each running request may have a token in a step"
         budget = checks.whole_number("step_tokens", step_tokens, max(slots, 2), 2**20, cure)
-    longest = -(-config.context_length // page_size)
+    longest, window = -(-config.context_length // page_size), _window(model, page_size)
+    least = useful = 0
+    if window:
+        least = pages_seen(budget, window, page_size)  # with these, a request may have any length
+        # All that running requests can hold, and as many again for prefixes.
+        useful = 2 * (slots * pages_seen(1, window, page_size) + -(-budget // page_size))
     if cache_tokens is None:
-        pages = min(_default_tokens(model, on_cpu, slots, budget) // page_size, slots * longest)
+        room = _room(model, on_cpu, slots, budget) // page_size
+        full, windowed = _default_pages(model, room, slots * longest, least, useful)
     else:
-        pages = -(-checks.whole_number("cache_tokens", cache_tokens, 1, 2**30) // page_size)
+        full = -(-checks.whole_number("cache_tokens", cache_tokens, 1, 2**30) // page_size)
+        windowed = min(full, useful)
+    pools, most_pages = [], longest
+    if not (window and all(map(config.window_of, range(config.num_layers)))):
+        pools.append(Pool(full, None))
+        most_pages = min(most_pages, full)
+    if window:
+        pools.append(Pool(windowed, window))
+        if windowed < least:
+            most_pages = min(most_pages, windowed)
     known = config.vocab_size if vocab_size is None else checks.whole_number("vocab_size", vocab_size, 1)
     # Padding costs a GPU little, since it waits for the weights anyway. A CPU pays for it, and for compiling.
     factor, fewest_rows, fewest_tokens = (8, 2, 32) if on_cpu else (2, 16, 256)
     return Sizes(
         slots=slots,
-        pages=pages,
+        pools=tuple(pools),
         page_size=page_size,
-        most_pages=min(longest, pages),
+        most_pages=most_pages,
         vocab_size=min(known, config.vocab_size),
         most_chunks=_MOST_CHUNKS,
         rows=_buckets(slots, factor, fewest_rows),
@@ -64,17 +82,40 @@ def choose_sizes(
     )
 
 
-def _default_tokens(model: GPT, on_cpu: bool, slots: int, budget: int) -> int:
+def _window(model: GPT, page_size: int) -> int | None:
+    """The layers' window, if a page can ever fall behind it."""
     config = model.config
-    a_token = token_bytes(model)
+    window = max(config.window_of(layer) or 0 for layer in range(config.num_layers))
+    return window if 0 < window <= config.context_length - page_size else None
+
+
+def _default_pages(model: GPT, room: int, most: int, least: int, useful: int) -> tuple[int, int]:
+    """The pages without a window and with one, up to `most` each. `room` is the bytes over the page size.
+
+    The window's pool gets from `least` to `useful`, if there is room.
+    """
+    equal = room // token_bytes(model)
+    if not useful:
+        return min(equal, most), 0
+    own = [types for layer, types in enumerate(cache_types(model)) if model.config.window_of(layer)]
+    window_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(own))
+    full_bytes = token_bytes(model) - window_bytes
+    windowed = min(max(int(_WINDOW_SHARE * equal), min(least, equal)), useful)
+    full = min((room - windowed * window_bytes) // max(full_bytes, 1), most)
+    return full, min((room - full * full_bytes) // window_bytes, useful, most)
+
+
+def _room(model: GPT, on_cpu: bool, slots: int, budget: int) -> int:
+    """The cache's bytes."""
+    config = model.config
     # A step holds a few arrays of logits, or a few of a block's activations.
     a_step = 4 * max(8 * slots * config.vocab_size, 4 * budget * (config.inner_width + config.width))
     room = _CPU_CACHE_BYTES if on_cpu else _CACHE_SHARE * (spare_bytes(jax.tree.leaves(model)) - a_step)
-    if room < 256 * a_token:
+    if room < 256 * token_bytes(model):
         raise InputError(
             "The model leaves no room for a cache on this device. Lower max_requests, or use a smaller one."
         )
-    return int(room // a_token)
+    return int(room)
 
 
 def _buckets(largest: int, factor: int, least: int) -> list[int]:

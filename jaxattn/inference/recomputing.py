@@ -32,7 +32,6 @@ def recompute_row(model: FlatModel, cache: KVCache, row: int, tokens: Ids) -> KV
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _with_row(cache: KVCache, own: list[jax.Array], row: jax.Array) -> KVCache:
-    arrays, structure = jax.tree.flatten(cache)
-    return structure.unflatten(
-        lax.dynamic_update_slice_in_dim(array, new, row, 0) for array, new in zip(arrays, own, strict=True)
-    )
+    pairs = zip(jax.tree.leaves(cache), own, strict=True)
+    arrays = [lax.dynamic_update_slice_in_dim(array, new, row, 0) for array, new in pairs]
+    return jax.tree.unflatten(jax.tree.structure(cache), arrays)

@@ -11,6 +11,8 @@ import pytest
 
 import jaxattn
 from jaxattn.engine.runner import Runner
+from jaxattn.engine.sizes import choose_sizes
+from jaxattn.model.weights import abstract_model
 from tests.inference import tiny
 
 
@@ -37,6 +39,20 @@ def logprobs_of(tokens, model=None):
 
 
 def test_any_traffic_gives_each_request_what_it_gives_alone_and_nothing_compiles(engine):
+    check_any_traffic(engine, tiny.model())
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "changes",
+    [{"window_layers": None}, {"window_layers": None, "sliding_window": None}, {"sliding_window": 33}],
+)
+def test_any_traffic_with_windows_in_all_layers_or_in_none(changes):
+    model = tiny.model(dataclasses.replace(tiny.CONFIG, **changes))
+    check_any_traffic(small_engine(model, cache_tokens=128), model)
+
+
+def check_any_traffic(engine, model):
     draw, prefixes, requests = random.Random(0), tiny.prompts(0, 20, 37), []
     before = engine.stats.preemptions
     with tiny.compilations() as compiled:
@@ -58,7 +74,7 @@ def test_any_traffic_gives_each_request_what_it_gives_alone_and_nothing_compiles
     assert {x.finish_reason for x in requests} == {"length", "cancelled"}
     assert any(x.cached_tokens for x in requests)
     for request in (x for x in requests if x.output):
-        prompt, logprobs = request.tokens[: request.prompt_length], logprobs_of(request.tokens)[:-1]
+        prompt, logprobs = request.tokens[: request.prompt_length], logprobs_of(request.tokens, model)[:-1]
         chosen = logprobs[np.arange(len(logprobs)), request.tokens[1:]]
         assert request.output == logprobs[len(prompt) - 1 :].argmax(1).tolist()
         np.testing.assert_allclose(request.logprobs, chosen[len(prompt) - 1 :], atol=1e-4)
@@ -85,6 +101,16 @@ def test_each_prompt_has_its_own_settings_and_draws_as_in_generate(engine):
     for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
         own = {name: values[index] for name, values in each.items()}
         tokens, lengths = jaxattn.generate(tiny.model(), [prompt], max_new_tokens=30, **own)
+        assert completion.tokens == tokens[0, : lengths[0]].tolist()
+
+
+def test_no_eos_comes_before_min_new_tokens(engine):
+    prompts, settings = tiny.prompts(5), {"max_new_tokens": 30}
+    settings["eos_id"] = engine.generate(prompts, **settings)[0].tokens[3]
+    completions = engine.generate(prompts * 3, min_new_tokens=[3, 4, 99], **settings)
+    assert len(completions[0].tokens) == 4 < len(completions[1].tokens)
+    for least, completion in zip((3, 4, 99), completions, strict=True):
+        tokens, lengths = jaxattn.generate(tiny.model(), prompts, min_new_tokens=least, **settings)
         assert completion.tokens == tokens[0, : lengths[0]].tolist()
 
 
@@ -163,6 +189,48 @@ def test_a_nan_ends_its_own_request_alone_even_through_a_shared_prefix(caplog):
         reasons += [x.finish_reason for x in engine.step()]
     assert (sharer.shares, reasons) == (False, ["error"])  # its second try is no token
     assert engine.stats.free_pages == engine.stats.pages
+
+
+@pytest.mark.slow
+def test_windows_serve_more_than_the_cache_holds_whatever_the_freed_pages_hold():
+    model = tiny.model(dataclasses.replace(tiny.CONFIG, window_layers=None))
+    engine, prompts = small_engine(model, max_requests=2, cache_tokens=112), tiny.prompts(250, 100)
+    (pool,), send = engine._scheduler.pools, Runner.send
+
+    def poisoned(runner, step):
+        free = np.array([pool.is_free(page) for page in range(pool.size + 1)])[:, None, None, None]
+        layers = jax.tree.map(
+            lambda x: jax.device_put(np.where(free, np.nan, x), x.sharding), runner._cache.layers
+        )
+        runner._cache = runner._cache._replace(layers=layers)
+        return send(runner, step)
+
+    with mock.patch.object(Runner, "send", poisoned):
+        completions = engine.generate(prompts, max_new_tokens=40)
+    assert (engine.stats.preemptions, engine.stats.free_pages) == (0, 7)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        assert completion.finish_reason == "length"
+        assert tiny.shortfall(model, prompt, completion.tokens).max() == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "cache_tokens", "pools", "most_pages"),
+    [
+        ({"window_layers": (0, 1, 2)}, 2**20, [(2**16, None), (2 * (8 * 65 + 16), 1024)], 2**13),
+        ({"window_layers": (0, 1, 2)}, 800, [(50, None), (50, 1024)], 50),
+        ({"window_layers": None}, 1600, [(100, 1024)], 2**13),
+        ({"sliding_window": 2**17}, 1600, [(100, None)], 100),
+        ({"window_layers": (0, 1, 2)}, None, [(4976, None), (1072, 1024)], 4976),
+        ({"window_layers": (0, 1, 2), "sliding_window": 4096}, None, [(4097, None), (1365, 4096)], 4097),
+        ({"window_layers": None, "sliding_window": 4096}, None, [(2048, 4096)], 2**13),
+    ],
+)
+def test_the_pools_sizes(changes, cache_tokens, pools, most_pages):
+    """A layer's page has 128 KiB, so the default of 1 GiB is 8,192 of them."""
+    shape = {"context_length": 2**17, "num_layers": 4, "head_dim": 512, "sliding_window": 1024}
+    model = abstract_model(dataclasses.replace(tiny.CONFIG, **shape | changes))
+    sizes = choose_sizes(model, jax.devices("cpu")[0], 8, cache_tokens, None, 16, None)
+    assert (list(sizes.pools), sizes.most_pages) == (pools, most_pages)
 
 
 @pytest.mark.slow

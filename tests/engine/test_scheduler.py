@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from jaxattn.engine.pages import PagePool
+from jaxattn.engine.pages import PagePool, pages_seen
 from jaxattn.engine.request import Request, Settings
 from jaxattn.engine.scheduler import Scheduler
 
@@ -13,6 +13,11 @@ PAGE = 4
 
 def next_token(tokens):
     return hash(tuple(tokens)) % 7
+
+
+def entry(tokens, at, is_long):
+    """What a layer caches for a token depends on all before it."""
+    return hash((*tokens[: at + 1], is_long))
 
 
 def alone(prompt, settings):
@@ -27,10 +32,10 @@ def alone(prompt, settings):
 class Machine:
     """Runs a step when it is sent, and reports it one step later, as the engine does."""
 
-    def __init__(self, pages, slots=4, budget=9, most_chunks=2):
-        self.scheduler = Scheduler(
-            PagePool(pages), page_size=PAGE, slots=slots, budget=budget, most_chunks=most_chunks
-        )
+    def __init__(self, pages, slots=4, budget=9, most_chunks=2, window=None, window_pages=0, switch=None):
+        pools = [PagePool(pages)] * bool(pages) + [PagePool(window_pages, window)] * bool(window)
+        limits = {"slots": slots, "budget": budget, "most_chunks": most_chunks, "switch": switch}
+        self.scheduler = Scheduler(pools, page_size=PAGE, **limits)
         self.cache, self.newest, self.in_flight, self.computed = {}, {}, [], 0
 
     def add(self, prompt, count, eos=()):
@@ -42,18 +47,25 @@ class Machine:
         scheduler, work = self.scheduler, self.scheduler.schedule().work
         assert sum(x.size for x in work) <= scheduler.budget
         assert sum(x.size > 1 for x in work) <= scheduler.most_chunks
-        for request, start, size, _, _ in work:
-            for at in range(start, start + size):
-                token = request.tokens[at] if at < len(request.tokens) else self.newest[request.slot]
-                self.cache[request.pages[at // PAGE], at % PAGE] = token
-            self.computed += size
-        sent = []
-        for one in (x for x in work if x.samples):
-            held = [
-                self.cache[one.request.pages[at // PAGE], at % PAGE] for at in range(one.start + one.size)
-            ]
-            self.newest[one.request.slot] = next_token(held)
-            sent.append((one, next_token(held)))
+        reads, sent = [], []
+        for one in work:
+            request, end = one.request, one.start + one.size
+            tokens = (
+                [*request.tokens, self.newest[request.slot]] if end > len(request.tokens) else request.tokens
+            )
+            is_long = len(tokens) > (scheduler.switch or len(tokens))
+            assert request.is_long == is_long
+            for pool, pages in zip(scheduler.pools, request.pages, strict=True):
+                for at in range(max(one.start - (pool.window or end) + 1, 0), end):
+                    place, wanted = (pool, pages[at // PAGE], at % PAGE), entry(tokens, at, is_long)
+                    reads.append((place, wanted))
+                    if at >= one.start:
+                        self.cache[place] = wanted
+            self.computed += one.size
+            if one.samples:
+                self.newest[request.slot] = next_token(tokens)
+                sent.append((one, next_token(tokens)))
+        assert all(self.cache[place] == wanted for place, wanted in reads)
         for one, token in self.in_flight:
             if one.attempt == one.request.attempt:
                 scheduler.record(one.request, token)
@@ -67,10 +79,16 @@ class Machine:
         pytest.fail("The scheduler is stuck.")
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_any_traffic_gives_each_request_its_own_tokens_and_all_pages_back(seed):
     draw = random.Random(seed)
-    machine = Machine(draw.randint(10, 16), draw.randint(2, 6), draw.randint(6, 20), draw.randint(1, 3))
+    pages, limits = (
+        draw.randint(10, 16),
+        (draw.randint(2, 6), budget := draw.randint(6, 20), draw.randint(1, 3)),
+    )
+    window = draw.choice([1, 2, 4, 5, 11]) if seed % 3 else None  # in no layer, in some, or in all
+    window_pages = pages_seen(budget, window or 1, PAGE) + draw.choice([0, 3, 8])
+    machine = Machine(pages * (seed % 3 < 2), *limits, window, window_pages, draw.choice([None, 15, 16]))
     prefixes, requests = [draw.choices(range(7), k=size) for size in (0, 6, 13)], []
     for _ in range(150):
         if draw.random() < 0.4:
@@ -85,8 +103,8 @@ def test_any_traffic_gives_each_request_its_own_tokens_and_all_pages_back(seed):
         assert request.tokens == (
             wanted[: len(request.tokens)] if request.finish_reason == "cancelled" else wanted
         )
-    assert machine.scheduler.pool.free == machine.scheduler.pool.size
-    assert any(request.cached_tokens for request in requests)
+    assert all(pool.free == pool.size for pool in machine.scheduler.pools)
+    assert any(request.cached_tokens for request in requests) or window_pages < 8
 
 
 def test_the_youngest_makes_way_and_finds_its_pages_again():
@@ -116,6 +134,31 @@ def test_copies_of_a_prompt_and_a_next_turn_compute_only_what_is_new():
     again = machine.add([*first.tokens, 1, 2], 1)
     machine.finish()
     assert again.cached_tokens == 16
+
+
+@pytest.mark.parametrize("pages", [0, 120])
+def test_requests_hold_only_their_windows_and_a_next_turn_finds_its_own(pages):
+    machine = Machine(pages, window=6, window_pages=12)
+    first, _, _ = (machine.add([token] * 50, 80 + 10 * (token == 1)) for token in (1, 2, 3))
+    machine.finish()
+    assert (machine.scheduler.preemptions, machine.computed) == (0, 3 * 129 + 10)
+    machine.add([4] * 3, 1)
+    machine.finish()
+    longest = machine.add([*first.tokens[:50], *[5] * 60], 3)  # the pages before its own tokens are gone
+    machine.finish()
+    again = machine.add([*longest.tokens, 1, 2], 1)
+    machine.finish()
+    assert (longest.cached_tokens, again.cached_tokens) == (0, 112)
+
+
+def test_only_a_prefix_with_the_same_longrope_factors_is_shared():
+    machine, cached = Machine(pages=30, switch=14), []
+    for length, count in ((9, 1), (15, 1), (10, 1), (20, 1), (14, 2)):
+        request = machine.add(range(length), count)
+        machine.finish()
+        cached.append(request.cached_tokens)
+    assert cached == [0, 0, 8, 12, 8]
+    assert machine.computed == 9 + 15 + 2 + 8 + (6 + 3)
 
 
 def test_a_long_prompt_does_not_hold_up_running_requests():

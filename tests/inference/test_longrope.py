@@ -14,6 +14,7 @@ from jaxattn import architectures
 from jaxattn.cli.export import main as export_main
 from jaxattn.inference import prefilling
 from jaxattn.model.backends import ContextParallel, WholeSequence
+from jaxattn.model.weights import abstract_model, named_weights, with_weights
 from jaxattn.utils.settings import Settings
 
 SOURCE = Path(__file__).with_name("longrope") / "model"
@@ -84,6 +85,28 @@ def test_rows_that_cross_at_different_tokens_give_transformers_tokens(model, mon
     assert ended.lengths.min() <= 2 < ended.lengths.max()
     for new, length, whole in zip(*ended, tokens, strict=True):
         assert new[:length].tolist() == whole[:length].tolist()
+
+
+@pytest.mark.parametrize(
+    "window", [pytest.param(None, marks=pytest.mark.slow), pytest.param(7, marks=pytest.mark.exhaustive)]
+)
+def test_the_engine_gives_each_token_as_a_whole_pass_does(model, window):
+    config = dataclasses.replace(model.config, sliding_window=window)
+    model = with_weights(abstract_model(config), named_weights(model))
+    engine = jaxattn.Engine(model, max_requests=3, step_tokens=12, cache_tokens=112)
+    prompts = [IDS[row, :end].tolist() for end in (17, 28, 24, 20, 25, 23) for row in (0, 1)]
+    forward = jax.jit(lambda model, tokens, positions: jax.nn.log_softmax(model(tokens, positions=positions)))
+    for prompt, completion in zip(prompts, engine.generate(prompts, max_new_tokens=10), strict=True):
+        tokens, lasts = (
+            np.tile(np.resize(prompt + completion.tokens, 40), (10, 1)),
+            np.arange(10) + len(prompt) - 1,
+        )
+        logprobs = np.asarray(forward(model, tokens, np.minimum(np.arange(40), lasts[:, None])))[
+            range(10), lasts
+        ]
+        assert completion.tokens == logprobs.argmax(1).tolist()
+        assert_close(completion.logprobs, logprobs.max(1))
+    assert engine.stats.free_pages == engine.stats.pages
 
 
 @pytest.mark.slow
