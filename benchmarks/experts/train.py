@@ -47,10 +47,12 @@ def main(options: Options) -> None:
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         inputs.write_model(model := scratch / "model", GPTConfig.from_dict(config))
+        for file in model.glob("tokenizer*"):
+            file.unlink()
         # Random tokens spread over all experts, as a trained router spreads text.
         ids = np.random.default_rng(0).integers(config["vocab_size"], size=STEPS * tokens + 1, dtype=np.int32)
-        header = [20240801, 7, len(ids), *[0] * 253]  # llm.c's
-        np.r_[header, ids].astype("<u4").tofile(data := scratch / "tokens.bin")
+        llmc_header = [20240801, 7, len(ids), *[0] * 253]
+        np.r_[llmc_header, ids].astype("<u4").tofile(data := scratch / "tokens.bin")
         flags = f"--batch-size {options.batch} --sequence-length {options.length} --steps {STEPS}"
         flags += f" --optimizer.learning-rate {LEARNING_RATE} --optimizer.warmup-steps 0 --dtype bfloat16"
         flags += " --accumulation-steps 1 --data-parallel 1 --no-save --eval-tokens 0 --sample-tokens 0"

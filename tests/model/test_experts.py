@@ -1,4 +1,4 @@
-"""The router and the experts' layer by themselves. tests/checkpoints compares whole models with transformers."""
+"""The router and the experts' layer by themselves."""
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +23,9 @@ def test_padding_reads_no_expert_and_a_nan_stays_in_its_token():
     x, run = np.random.default_rng(0).standard_normal((1, 6, 8), np.float32), jax.jit(type(layer).__call__)
     (whole, _), routing = run(layer, x, np.ones((1, 6), bool))
     unused = np.setdiff1d(range(4), routing.experts[0])
-    x[0, 3] = np.nan
-    (spoilt, _), _ = run(layer, x, np.ones((1, 6), bool))
+    (spoilt, _), _ = run(layer, np.where(np.arange(6)[:, None] == 3, np.nan, x), np.ones((1, 6), bool))
     np.testing.assert_array_equal(np.delete(spoilt, 3, 1), np.delete(whole, 3, 1))
-    layer.experts.up.weight[unused] = jnp.nan
+    layer.experts.up.weight[...] = layer.experts.up.weight[...].at[unused].set(jnp.nan)
     (first, _), _ = run(layer, x, np.arange(6)[None] < 1)
     np.testing.assert_array_equal(first, whole * (np.arange(6) < 1)[None, :, None].astype(np.float32))
 

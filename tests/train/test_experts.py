@@ -11,7 +11,9 @@ import pytest
 
 from jaxattn.model.backends import WholeSequence
 from jaxattn.model.weights import abstract_model, with_weights
+from jaxattn_train.config import OptimizerConfig, TrainConfig
 from jaxattn_train.data.batches import IGNORED
+from jaxattn_train.optimizer import make_optimizer
 from jaxattn_train.step import TrainState
 from tests.train.test_sharded_step import KEY, MODELS, exhaustive, learner_on, random_weights, uneven_batch
 from tests.train.tiny import as_users_run_it
@@ -71,10 +73,16 @@ def test_the_losses_and_gradients_are_the_plain_ones(data, context, parts, optio
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_the_loss_evens_the_load_out(dtype):
+    shape = dataclasses.replace(SHAPE, router_bias=True)
+    optimizer = make_optimizer(TrainConfig(optimizer=OptimizerConfig(learning_rate=5e-3)), jnp.dtype(dtype))
+
     def last_metrics(weight):
 
-        learner = dataclasses.replace(learner_on(SHAPE, 2, 1, fsdp=True, dtype=dtype), balance_weight=weight)
-        weights = random_weights(SHAPE)
+        learner = dataclasses.replace(
+            learner_on(shape, 2, 1, fsdp=True, dtype=dtype), optimizer=optimizer, balance_weight=weight
+        )
+        weights = random_weights(shape)
+        weights["blocks.1.mlp.router.logits.bias"][0] += 4  # a favourite
         state = learner.placement.place(TrainState(weights, learner.optimizer.init(weights)))
         batch, step = learner.placement.place_batch(uneven_batch(), 4), jax.jit(learner.train_step)
         for number in range(300):
