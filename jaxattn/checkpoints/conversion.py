@@ -137,13 +137,15 @@ class Conversion:
     def dtype_of(self, name: str) -> jnp.dtype:
         return stored_dtype(name, self.dtype, self.float32_parts)
 
-    def weights(self, progress: Progress = no_progress) -> Iterator[tuple[str, np.ndarray]]:
+    def weights(
+        self, progress: Progress = no_progress, *, copy: bool = False
+    ) -> Iterator[tuple[str, np.ndarray]]:
         """Read each weight only when it is asked for."""
         self.refuse_overflow()
         done, total = 0, self.source.num_values
         for name, weight in self.source.weights.items():
             progress("Converting", done / total)
-            yield name, weight.read(self.dtype_of(name))
+            yield name, weight.read(self.dtype_of(name), copy=copy)
             done += weight.num_values
         progress("Converting", 1.0)
 
@@ -157,8 +159,7 @@ class Conversion:
         )
         # A CPU array could otherwise share the mapped file's pages, and change or crash when the file does.
         weights = {
-            name: jax.device_put(weight if weight.flags.owndata else weight.copy()).block_until_ready()
-            for name, weight in self.weights()
+            name: jax.device_put(weight).block_until_ready() for name, weight in self.weights(copy=True)
         }
         return with_weights(model, weights)
 

@@ -1,12 +1,22 @@
 """Copying a tensor between another library's order and ours, and into another dtype."""
 
 import itertools
+import math
 
 import numpy as np
+from jax.typing import DTypeLike
 
-from jaxattn.architectures.layout import Order
+from jaxattn.architectures.layout import Order, Shape
 
 _TILE = 512
+_ALIGNMENT = 64
+
+
+def aligned_empty(shape: Shape, dtype: DTypeLike) -> np.ndarray:
+    """JAX's CPU device takes such an array as it is. To copy each would leave holes in the heap."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    spare = np.empty(size + _ALIGNMENT, np.uint8)
+    return spare[-spare.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def reorder(stored: np.ndarray, ours: np.ndarray, order: Order, *, to_stored: bool = False) -> None:

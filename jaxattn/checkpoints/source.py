@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxattn.architectures.layout import AS_OURS, Layout, Order
-from jaxattn.checkpoints.copying import copy_values, reorder
+from jaxattn.checkpoints.copying import aligned_empty, copy_values, reorder
 from jaxattn.checkpoints.formats.tensor import Shape, StoredTensor
 from jaxattn.checkpoints.low_rank import LowRank
 from jaxattn.model.config import GPTConfig
@@ -57,15 +57,15 @@ class Weight:
     def num_values(self) -> int:
         return math.prod(self.shape)
 
-    def read(self, dtype: DTypeLike) -> np.ndarray:
-        """The result may be a view of a mapped file. A value too large for `dtype` becomes infinite."""
+    def read(self, dtype: DTypeLike, *, copy: bool = False) -> np.ndarray:
+        """Without `copy` it may be a view of a mapped file. Values beyond `dtype` become infinite."""
         if self.updates:
             return self._merged(np.dtype(dtype))
         first, *others = self.pieces
-        unchanged = not (others or self.stack or first.order.transposed or first.order.interleaved)
+        unchanged = not (copy or others or self.stack or first.order.transposed or first.order.interleaved)
         if unchanged and first.stored.dtype == np.dtype(dtype).name:
             return first.stored.read()
-        whole, row = np.empty(self.shape, dtype), 0
+        whole, row = aligned_empty(self.shape, dtype), 0
         rows = whole.reshape(-1, *first.shape[1:])
         for piece in self.pieces:
             reorder(piece.stored.read(), rows[row : row + piece.shape[0]], piece.order)
@@ -75,7 +75,7 @@ class Weight:
     def _merged(self, dtype: np.dtype[Any]) -> np.ndarray:
         stored = {piece.stored.dtype for piece in self.pieces}
         base = Weight(self.pieces).read(stored.pop() if len(stored) == 1 else np.float32)
-        whole = np.empty(self.shape, dtype)
+        whole = aligned_empty(self.shape, dtype)
         if sum(len(update.rows) for update in self.updates) < len(whole):
             copy_values(base, whole)
         for update in self.updates:

@@ -32,6 +32,12 @@ from tests.checkpoints.samples import (
 SIZES = {"vocab_size": 256, "context_length": 32, "num_layers": 2, "num_heads": 4, "width": 16}
 LLAMA = {"norm": "rms", "gated_mlp": True, "position_encoding": "rope", "activation": "silu", "bias": False}
 GEMMA = LLAMA | {"norm_unit_offset": True, "embedding_scale": 4.0}
+QWEN_MOE = LLAMA | {"num_experts": 4, "dense_layers": (0,)}
+GPT_OSS = LLAMA | {"num_experts": 4, "activation": "quick_gelu", "swiglu_limit": 7, "router_bias": True}
+GPT_OSS |= {"attention_sinks": True}
+LATENT = LLAMA | {"kv_latent_dim": 6, "head_dim": 8, "rope_dim": 4}
+GEMMA4 = LLAMA | {"norm_placement": "both", "qk_norm": True, "value_norm": True, "layer_scale": True}
+GEMMA4 |= {"attention_scale": 1, "embedding_scale": 4}
 
 
 def exported(source, tmp_path, *options):
@@ -109,6 +115,26 @@ def test_the_tensors_are_those_that_transformers_saved(case, tmp_path):
         further(GEMMA, "gemma", Tokenizer.for_characters("Fog until noon.\né ")),
         further(GEMMA | {"norm_placement": "both"}, "gemma2", Tokenizer.for_bytes()),
         further(GEMMA | {"norm_placement": "both", "qk_norm": True}, "gemma3_text", Tokenizer.for_bytes()),
+        further(LLAMA | {"num_experts": 4, "expert_width": 8}, "mixtral", Tokenizer.for_bytes()),
+        further(QWEN_MOE | {"qk_norm": True}, "qwen3_moe", Tokenizer.for_characters("Fog until noon.\né ")),
+        further(
+            QWEN_MOE | {"shared_expert_width": 8, "shared_expert_gate": True},
+            "qwen2_moe",
+            Tokenizer.for_characters("Fog until noon.\né "),
+        ),
+        further(GPT_OSS, "gpt_oss", Tokenizer.for_characters("Fog until noon.\né ")),
+        further(LATENT, "deepseek_v3", Tokenizer.for_characters("Fog until noon.\né ")),
+        further(
+            LATENT | {"rope_scaling": "yarn", "rope_factor": 3, "attention_scale": 0.7}, "deepseek_v3", None
+        ),
+        further(GEMMA4, "gemma4_text", Tokenizer.for_characters("Fog until noon.\né ")),
+        further(
+            GEMMA4
+            | {"sliding_window": 3, "window_layers": (0,), "window_rope_theta": 20, "global_kv_heads": 2}
+            | {"global_head_dim": 8, "rope_scaling": "yarn", "rope_factor": 2, "rope_original_context": 16},
+            "gemma4_text",
+            None,
+        ),
         further(LLAMA | {"qk_norm": True}, "qwen3", Tokenizer.for_characters("Fog until noon.\né ")),
         further(LLAMA | {"sliding_window": 3}, "mistral", Tokenizer.for_characters("Fog until noon.\né ")),
     ],

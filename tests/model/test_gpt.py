@@ -176,6 +176,15 @@ def test_a_config_survives_json(config):
         ({"rope_scaling": "linear"}, "position_encoding"),
         ({"position_encoding": "rope", "rope_factor": 2}, "needs a rope_scaling"),
         ({"sliding_window": 4, "window_layers": [12]}, "layer 12"),
+        ({"kv_latent_dim": 8}, "rope_dim below head_dim"),
+        ({"position_encoding": "rope", "rope_dim": 8, "kv_latent_dim": 8, "qk_norm": True}, "qk_norm"),
+        ({"value_head_dim": 8}, "needs kv_latent_dim"),
+        ({"global_kv_heads": 5}, "global_kv_heads is 5"),
+        ({"position_encoding": "rope", "sliding_window": 4, "global_head_dim": 8}, "window_rope_theta"),
+        ({"shared_kv_layers": 12}, "shared_kv_layers is 12"),
+        ({"shared_kv_layers": -1}, "shared_kv_layers is -1"),
+        ({"experts_beside_mlp": True}, "needs num_experts"),
+        ({"position_encoding": "rope", "rope_share": 1.5}, "rope_share is 1.5"),
     ],
 )
 def test_a_bad_config_is_named(values, message):

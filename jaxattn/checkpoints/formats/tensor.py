@@ -7,6 +7,7 @@ import math
 import mmap
 import os
 import struct
+import weakref
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -125,7 +126,23 @@ def view(
     if last >= available or math.prod(shape) > max(available, _SMALL_TENSOR):
         raise ValueError(f"a tensor claims the shape {list(shape)}, and its data has {available} values")
     byte_strides = [stride * item if size > 1 else item for size, stride in zip(shape, strides, strict=True)]
-    return np.ndarray(shape, FLOATS[dtype], data, offset * item, byte_strides)
+    array = np.ndarray(shape, FLOATS[dtype], data, offset * item, byte_strides)
+    _unmap_after(array, data.obj)
+    return array
+
+
+def _unmap_after(array: np.ndarray, mapping: object) -> None:
+    """Pages that were read stay resident, as a second copy of the model. Let them go with the last view."""
+    if isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        base = np.frombuffer(mapping, np.uint8).ctypes.data
+        start, end = (address - base for address in np.lib.array_utils.byte_bounds(array))
+        start -= start % mmap.PAGESIZE
+        weakref.finalize(array, _unmap, mapping, start, end - start).atexit = False
+
+
+def _unmap(mapping: mmap.mmap, start: int, length: int) -> None:
+    with contextlib.suppress(OSError):  # such as for locked pages
+        mapping.madvise(mmap.MADV_DONTNEED, start, length)
 
 
 class Window(io.RawIOBase):

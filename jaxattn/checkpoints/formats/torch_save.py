@@ -169,15 +169,17 @@ def _tensor(path: Path, record: Record, storages: _Storages) -> StoredTensor:
     if dtype not in FLOATS:
         return StoredTensor(dtype, counts(shape))
     storage = storages(key)
-    array = view(storage.data, dtype, counts(shape), offset=counts([offset])[0], strides=counts(strides))
+    array = functools.partial(
+        view, storage.data, dtype, counts(shape), offset=counts([offset])[0], strides=counts(strides)
+    )
     negated = bool(extras and extras[0] and extras[0].get("neg"))  # PyTorch can negate a view lazily
 
     def read() -> np.ndarray:
         with reading(path):
             storage.verify()
-        return -array if negated else array
+        return -array() if negated else array()
 
-    return StoredTensor(dtype, array.shape, read)
+    return StoredTensor(dtype, array().shape, read)
 
 
 def _contents(path: Path, value: Any, storages: _Storages) -> Contents:
