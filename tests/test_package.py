@@ -83,7 +83,7 @@ def test_imports_run_one_way():
 def test_no_family_imports_another_and_shared_code_imports_none():
     def family(name):
         package, _, rest = name.partition(".")
-        return FAMILIES & {rest.split(".")[0]} if package == "pallas_kernels" else set()
+        return FAMILIES & set(rest.split(".")[:3]) if package == "pallas_kernels" else set()
 
     kernels = [pair for pair in imports() if pair[0].startswith("pallas_kernels.")]
     assert any(family(target) for _, target in kernels)

@@ -55,6 +55,7 @@ SIGNATURES = {
     "GPTConfig.from_dict": "values",
     "load": 'source, *, dtype="auto", config=None, keep_float32=False, implementation=None',
     "load_tokenizer": "source",
+    "grouped_matmul": "x, weights, group_sizes, *, implementation=None",
     "paged_attention": """query, key_pages, value_pages, page_table, lengths, query_lengths, *, scale=None,
         local_window_size=None, logits_soft_cap=None, sinks=None, implementation=None""",
     "Engine.__init__": "self, model, *, max_requests=256, cache_tokens=None",

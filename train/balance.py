@@ -23,7 +23,7 @@ class Balance(NamedTuple):
     @classmethod
     def of(cls, routings: Sequence[Routing], batch: Batch, *, sharded: bool) -> "Balance":
         """An expert's share is that of all devices' tokens, so the loss is the same on any mesh."""
-        counted, experts = _counted(batch, sharded).reshape(-1, 1), routings[0].probabilities.shape[1]
+        counted, experts = are_tokens(batch, sharded).reshape(-1, 1), routings[0].probabilities.shape[1]
         chosen = (jax.nn.one_hot(x.experts, experts).sum(1) for x in routings)
         counts = jnp.stack([x.sum(0, where=counted) for x in chosen])
         wishes = jnp.stack([x.probabilities.sum(0, where=counted) for x in routings])
@@ -37,8 +37,8 @@ class Balance(NamedTuple):
         return {"balance_loss": self.loss, "expert_load_max": load.max(), "expert_load_min": load.min()}
 
 
-def _counted(batch: Batch, sharded: bool) -> jax.Array:
-    """The tokens up to each sequence's last target. The others are padding, which all goes the same way."""
+def are_tokens(batch: Batch, sharded: bool) -> jax.Array:
+    """The positions up to each sequence's last target. Later ones reach no loss, and are mostly padding."""
 
     def last(values: jax.Array, among: jax.Array) -> jax.Array:
         found = jnp.where(among, values, -1).max(1, keepdims=True)

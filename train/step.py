@@ -24,7 +24,7 @@ from jaxattn.model.lora import is_factor
 from jaxattn.model.weights import named_weights, with_weights
 from pallas_kernels.common.varying import vary_like
 
-from .balance import Balance
+from .balance import Balance, are_tokens
 from .data.batches import IGNORED, Batch
 from .distributed.mesh import AXES
 from .distributed.placement import BATCH_SPEC, Placement
@@ -181,12 +181,15 @@ class Learner:
         self, weights: Weights, batch: Batch, key: jax.Array | None, factor: jax.Array | float = 1.0
     ) -> Losses:
         """The cross-entropy is in nats, times `factor`, and summed over this device's targets that count."""
+        if batch.positions is None:
+            batch = batch._replace(positions=jnp.arange(batch.tokens.shape[1])[None])
+        if self.model.config.rope_switch:  # padding must not make a sequence long
+            counts = are_tokens(batch, self.placement is not None) | (batch.tokens != 0)
+            batch = batch._replace(positions=jnp.where(counts, batch.positions, 0))
         if self.placement is not None:
             model, (x, kept) = self._run_shard(self.placement, weights, batch, key)
         else:
             model = with_weights(self.model, weights)
-            if batch.positions is None:
-                batch = batch._replace(positions=jnp.arange(batch.tokens.shape[1])[None])
             backend = WholeSequence(batch.documents, model.backward)
             x, kept = model.forward(batch.tokens, batch.positions, backend, dropout_rng=key)
         routings = [layer.routing for layer in kept if layer.routing is not None]

@@ -1,4 +1,4 @@
-"""The same steps in transformers, with `torch._grouped_mm` under `torch.compile`, or with Liger's kernels.
+"""The same steps in transformers, with `torch.compile`, `torch._grouped_mm`, cuDNN and fused AdamW.
 
 It takes its fastest ways: weights and AdamW's moments are bfloat16, and there is no balancing loss. Its
 arguments are a JSON file that describes the run, and one for the results. It imports nothing of JAX.
@@ -19,14 +19,10 @@ from benchmarks.train.sides import wait_for_the_card
 
 
 def main(run: dict[str, Any]) -> dict[str, Any]:
-    if run["setting"] == "liger":
-        from liger_kernel.transformers import apply_liger_kernel_to_qwen3_moe
-
-        apply_liger_kernel_to_qwen3_moe()
     model = transformers.AutoModelForCausalLM.from_pretrained(
         run["model"], dtype=torch.bfloat16, device_map=DEVICE, experts_implementation="grouped_mm"
     ).train()
-    if run["setting"] == "compiled":
+    if ON_GPU:
         model = torch.compile(model)
     batches = torch.from_numpy(np.load(run["batches"])).to(DEVICE)
     loss_of(model, batches[0]).backward()  # compiles

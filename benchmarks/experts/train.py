@@ -31,14 +31,13 @@ class Options:
     length: int = 4096
     shape: str = "{}"
     """Keys of the model's config to change, as JSON."""
-    peers: tuple[str, ...] = ("compiled", "liger")
     profile: bool = False
     """Also list our step's kernels among the results."""
     results: Path = Path("runs/experts-benchmark")
     patience: float = 600
     """Seconds to wait for a side to compile, or to run."""
     peer_python: str = sys.executable
-    """An interpreter that has transformers and liger-kernel."""
+    """An interpreter that has transformers."""
 
 
 def main(options: Options) -> None:
@@ -63,17 +62,9 @@ def main(options: Options) -> None:
         ours = pool.submit(runs.command, "experts", arguments, tokens)
         np.save(batches := scratch / "batches.npy", inputs.peer_batches(arguments, STEPS))
         run = {"model": str(model), "batches": str(batches), "learning_rate": LEARNING_RATE}
-        sides = {
-            name: pool.submit(runs.module, name, "benchmarks.experts.peer", run | {"setting": name})
-            for name in options.peers
-        } | {"jaxattn": ours}
-        concurrent.futures.wait(sides.values())
-        results = {}
-        for name, side in sides.items():
-            try:
-                results[name] = side.result()()
-            except SideError as error:
-                print(error, file=sys.stderr)
+        theirs = runs.module("peer", "benchmarks.experts.peer", run)
+        concurrent.futures.wait([ours])
+        results = {"transformers": theirs(), "jaxattn": ours.result()()}
     rows = [
         [
             f"{name} ({x['version']})",
@@ -90,4 +81,7 @@ def main(options: Options) -> None:
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")  # the card is the sides'
-    main(tyro.cli(Options))
+    try:
+        main(tyro.cli(Options))
+    except SideError as error:
+        sys.exit(str(error))

@@ -67,6 +67,7 @@ class Experts(nnx.Module):
 
         # The weights go in before the second product, so that the backward pass does not need its rows.
         weights = routing.weights.ravel().at[order].get(unique_indices=True, mode="promise_in_bounds")
+        weights = jax.lax.optimization_barrier(weights)  # or the gradient's scatter would also do its sums
         up = self.up(x, groups, "in", self.implementation)
         out = self.down(jax.checkpoint(self._inner)(up, of_row, weights), groups, "out", self.implementation)
         if self.down.bias is None:

@@ -5,6 +5,7 @@ from jaxattn.ops.cross_entropy import cross_entropy
 from jaxattn.ops.dispatch import asks_for_xla
 from jaxattn.ops.grouped import Groups, grouped_product
 from jaxattn.ops.norm import add_and_norm, add_xla, norm_xla
+from jaxattn.ops.quantized import quantized_product
 
 __all__ = [
     "Groups",
@@ -15,4 +16,5 @@ __all__ = [
     "cross_entropy",
     "grouped_product",
     "norm_xla",
+    "quantized_product",
 ]

@@ -17,10 +17,13 @@ from jaxattn.attention.sharding import split_mesh
 from jaxattn.errors import InputError
 from jaxattn.hardware import current_hardware
 from jaxattn.ops.derivatives import Operation
+from jaxattn.ops.quantized import widened_for
 from pallas_kernels.common.contract import Hardware
 from pallas_kernels.common.varying import vary_together
 from pallas_kernels.matmul import grouped
 from pallas_kernels.matmul.grouped import Rows
+from pallas_kernels.matmul.quantized import Quantized
+from pallas_kernels.triton import toolchain
 
 type Tokens = Literal["in", "out"] | None
 
@@ -92,7 +95,7 @@ def _within(sizes: Array, rows: int) -> Array:
 
 def grouped_product(
     x: Array,
-    weights: Array,
+    weights: Array | Quantized,
     groups: Groups,
     *,
     transposed: bool,
@@ -103,10 +106,12 @@ def grouped_product(
 
     `transposed` weights are [groups, n, k].
     """
+    if isinstance(weights, Quantized):
+        x, weights = widened_for(x, jax.lax.stop_gradient(weights), x.dtype)
     hardware = current_hardware(x, weights)
     is_split = any(split_mesh(a, kind) for a in (x, weights) for kind in (AxisType.Auto, AxisType.Explicit))
     reasons = {
-        name: grouped.refusal(name, weights, hardware)
+        name: _refusal(name, weights, hardware)
         or dispatch.device_refusal(name, hardware)
         or ("the arrays lie on several devices, outside shard_map" if is_split else None)
         for name in ("hopper", "triton")
@@ -114,6 +119,21 @@ def grouped_product(
     family = dispatch.choose_among(reasons | {"xla": None}, implementation, hardware, x.dtype)
     form = _Form(family, hardware, transposed, tokens, jax.config.jax_default_matmul_precision)
     return _product(form, *vary_together((x, weights, groups)))
+
+
+def _refusal(family: str, weights: Array, hardware: Hardware) -> str | None:
+    groups, *sides = weights.shape
+    if sides[0] * sides[1] >= 2**31:
+        return "it takes matrices of fewer than 2**31 elements"
+    if family == "triton":
+        return toolchain.refusal(hardware.capability)
+    if hardware.capability is None or hardware.capability[0] != 9:
+        return "it needs an NVIDIA GPU of compute capability 9.x"
+    if weights.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"it takes bfloat16 and float16, not {weights.dtype}"
+    if groups > grouped.MOST_GROUPS or any(side % 8 for side in sides):
+        return f"it takes up to {grouped.MOST_GROUPS} matrices with sides that 8 divides, not {weights.shape}"
+    return None
 
 
 def _run(form: _Form, kernel: Literal["product", "outer"], *operands: Any, **options: Any) -> Array:

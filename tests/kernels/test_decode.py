@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxattn
 from jaxattn import UnsupportedError, decode_attention
 from jaxattn.attention import decode
 from tests.kernels.decode_reference import assert_close, expected, problem
@@ -119,3 +120,19 @@ def test_the_batch_axis_is_optional_and_the_scale_may_be_traced():
     arrays = problem([9], 12, dtype=jnp.float32)
     out = jax.jit(lambda scale: decode_attention(*(x[0] for x in arrays), scale=scale))(np.float32(0.25))
     assert_close(out[None], expected(*arrays, scale=0.25))
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["xla", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("hopper", "triton", "turing"))],
+    indirect=True,
+)
+def test_sinks(family):
+    rng, lengths, sinks = np.random.default_rng(0), np.array([300, 1]), np.arange(4, dtype=np.float32)
+    shapes = (2, 1, 4, 64), (2, 304, 2, 64), (2, 304, 2, 64)
+    arrays = [rng.standard_normal(shape).astype(np.float16) for shape in shapes]
+    found = jaxattn.decode_attention(*arrays, lengths, sinks=sinks, implementation=family)
+    with jax.default_matmul_precision("highest"):
+        options = {"key_value_seq_lengths": lengths, "sinks": sinks, "implementation": "xla"}
+        wanted = jaxattn.dot_product_attention(*(x.astype(np.float32) for x in arrays), **options)
+    np.testing.assert_allclose(np.asarray(found, np.float32), wanted, atol=1e-3)

@@ -206,3 +206,24 @@ def test_an_overflow_on_one_device_of_two_skips_the_step_on_both():
     assert metrics["skipped"] == 1
     jax.tree.map(np.testing.assert_array_equal, after.weights, before.weights)
     jax.tree.map(np.testing.assert_array_equal, after.opt_state.inner_state, before.opt_state.inner_state)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("context", [1, 2])
+def test_padding_does_not_bring_longropes_long_factors(context):
+    scaling = {"rope_short_factors": (1.0, 1.0), "rope_long_factors": (3.0, 9.0), "rope_original_context": 8}
+    shape = dataclasses.replace(MODELS["llama"], rope_scaling="longrope", rope_factor=2.0, **scaling)
+    learner, weights, (tokens, targets, *_) = (
+        learner_on(shape, 1, context),
+        random_weights(shape),
+        uneven_batch(),
+    )
+    short = Batch(tokens[2:, :6], targets[2:, :6])
+    padded = Batch(
+        *(
+            np.pad(x, ((0, 0), (0, 10)), constant_values=fill)
+            for x, fill in zip(short, (0, IGNORED), strict=False)
+        )
+    )
+    total, count = jax.jit(learner.evaluate)(weights, learner.placement.place_batch(padded, 2))
+    np.testing.assert_allclose(total / count, unsharded(shape)(weights, short)[0], rtol=2e-6)

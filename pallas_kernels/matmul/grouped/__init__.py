@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.common.contract import Hardware
-from pallas_kernels.triton import toolchain
 
 MOST_GROUPS = 4096  # the schedule compares each with each
 
@@ -39,23 +38,6 @@ class Family(Protocol):
 
     def outer(self, left: Rows, right: Rows, sizes: jax.Array, hardware: Hardware) -> jax.Array:
         """Each group's `left.T @ right`: the gradient of the weights."""
-
-
-def refusal(family: str, weights: jax.Array, hardware: Hardware) -> str | None:
-    groups, *sides = weights.shape
-    if sides[0] * sides[1] >= 2**31:
-        return "it takes matrices of fewer than 2**31 elements"
-    if family == "triton":
-        return toolchain.refusal(hardware.capability)
-    if hardware.capability is None or hardware.capability[0] != 9:
-        return "it needs an NVIDIA GPU of compute capability 9.x"
-    if weights.dtype not in (jnp.bfloat16, jnp.float16):
-        return f"it takes bfloat16 and float16, not {weights.dtype}"
-    if groups > MOST_GROUPS or any(side % 8 for side in sides):
-        return (
-            f"it takes up to {MOST_GROUPS} matrices whose sides are multiples of 8, not {list(weights.shape)}"
-        )
-    return None
 
 
 class Tiles(NamedTuple):
