@@ -12,9 +12,11 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxattn.attention.paged import Requests, attend_pages
 from jaxattn.engine.pages import pages_behind
 from jaxattn.inference.cache import KeysAndValues
+from jaxattn.inference.decoding import FusedStep
 from jaxattn.inference.loop import NOT_FINITE
 from jaxattn.inference.sampling import Sampling, logit_of, penalised, sample
 from jaxattn.model.backends import AttentionBackend, Heads
+from jaxattn.model.gpt import GPT
 from jaxattn.model.weights import FlatModel
 
 ON_DEVICE = -1
@@ -60,10 +62,20 @@ class Choices(NamedTuple):
     min_new_tokens: Any
 
 
+class Logits(NamedTuple):
+    raw: Float[Array, "rows vocab"]
+    log_sum: Float[Array, "rows"]
+
+
+class Chosen(NamedTuple):
+    result: Int[Array, "2 rows"]  # each row's token, and the bits of its log-probability
+    newest: Int[Array, "slots"]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PagedAttention(AttentionBackend):
-    """Writes a step's tokens to their pages, and attends to those. The batch is one row of all tokens."""
+    """Writes a step's tokens to their pages, and attends to those. The batch is one row, or one column."""
 
     pages: list[Int[Array, "tokens"]]
     requests: list[Requests]
@@ -74,10 +86,10 @@ class PagedAttention(AttentionBackend):
     fuses_norms = False
 
     def present(self, length: int) -> Array:
-        return (jnp.arange(length, dtype=jnp.int32) < self.requests[0].query_lengths.sum())[None]
+        return (jnp.arange(len(self.offsets)) < self.requests[0].query_lengths.sum()).reshape(-1, length)
 
     def last_positions(self, positions: Array) -> Array:
-        return self.lasts[None]
+        return self.lasts.reshape(positions.shape)
 
     def attend(
         self, query: Heads, key: Heads | None, value: Heads | None, cache: KeysAndValues, **options: Any
@@ -85,10 +97,20 @@ class PagedAttention(AttentionBackend):
         pool = 0 if options["local_window_size"] is None else -1
         at = self.pages[pool], self.offsets
         cache = tuple(
-            old if new is None else old.at[at].set(new[0], mode="drop", unique_indices=True)
+            old if new is None else old.at[at].set(lax.collapse(new, 0, 2), mode="drop", unique_indices=True)
             for old, new in zip(cache, (key, value), strict=False)
         )
-        return attend_pages(query[0], cache[0], cache[-1], self.requests[pool], **options)[None], cache
+        return self.read(query, cache[0], cache[-1], **options), cache
+
+    def places(self, window: int | None) -> tuple[Array, Array]:
+        """Where each request has one token, or none."""
+        return (self.offsets + 1) * self.requests[0].query_lengths, self.pages[0 if window is None else -1]
+
+    def read(self, query: Heads, keys: Array, values: Array, **options: Any) -> Heads:
+        """Attention to pages that already hold the new tokens."""
+        requests = self.requests[0 if options["local_window_size"] is None else -1]
+        out = attend_pages(lax.collapse(query, 0, 2), keys, values, requests, **options)
+        return out.reshape(*query.shape[:2], *out.shape[1:])
 
 
 def forward(
@@ -108,57 +130,69 @@ def forward(
     and new tokens, and whether it takes LongRoPE's long factors. Padding has a page and a slot past the last,
     and no new tokens.
     """
-    gpt, (ids, positions, slots, *pages), page_size = model.whole(), tokens, cache.layers[0][0].shape[1]
-    ids = jnp.where(ids == ON_DEVICE, newest.at[slots].get(mode="clip"), ids)
-    row_slots, lengths, counts, is_long = rows
-    tables, requests = [], []
-    for pool, table, written in zip(pools, cache.page_tables, pages, strict=True):
-        tables.append(table.at[slots, positions // page_size].set(written, mode="drop"))
-        own = tables[-1].at[row_slots].get(mode="clip")
-        if pool.window:  # kernels read a little behind it, where a page may now hold another request's NaN
-            behind = pages_behind(lengths - counts, pool.window, page_size)
-            own = jnp.where(jnp.arange(own.shape[1], dtype=jnp.int32) < behind[:, None], pool.pages, own)
-        requests.append(Requests(own, lengths, counts, most_chunks))
-    lasts = jnp.zeros_like(newest).at[row_slots].set(is_long * (gpt.config.rope_switch or 0), mode="drop")
-    backend = PagedAttention(pages, requests, positions % page_size, lasts.at[slots].get(mode="clip"))
-    x, kept = gpt.forward(ids[None], positions[None], backend, cache=cache.layers)
-    layers = [layer.cache for layer in kept]
-    return jnp.pad(gpt.normalise(x)[0], ((0, budget - len(ids)), (0, 0))), Cache(layers, tables)
+    gpt = model.whole()
+    ids, backend, tables = _prepare(gpt, cache, newest, tokens, rows, pools, most_chunks)
+    x, kept = gpt.forward(ids[None], tokens[1][None], backend, cache=cache.layers)
+    return _padded(gpt.normalise(x)[0], budget), Cache([layer.cache for layer in kept], tables)
 
 
-def choose(
+def decode(
+    model: FlatModel,
+    cache: Cache,
+    newest: Int[Array, "slots"],
+    rows: Int[Array, "4+pools rows"],
+    *,
+    pools: tuple[Pool, ...],
+    budget: int,
+    vocab_size: int,
+) -> tuple[Float[Array, "budget width"], Cache, Logits, Chosen]:
+    """`forward` and `head` in one launch, for one token a row. A few rows run on the fused step.
+
+    `rows` is the `tokens` of `forward`, and then whether each takes LongRoPE's long factors.
+    """
+    gpt, (_, positions, slots), is_long = model.whole(), rows[:3], rows[-1]
+    counts = (slots < len(newest)).astype(jnp.int32)
+    requests = slots, positions + counts, counts, is_long
+    ids, backend, tables = _prepare(gpt, cache, newest, rows[:-1], requests, pools, most_chunks=0)
+    step = FusedStep(gpt, backend, ids)
+    x, kept = gpt.forward(ids[:, None], positions[:, None], backend, cache=cache.layers, run=step.run_block)
+    hidden, raw = step.hidden_and_logits(x)
+    cache = Cache([layer.cache for layer in kept], tables)
+    return _padded(hidden, budget), cache, *_likeliest(raw, newest, slots, vocab_size)
+
+
+def head(
     model: FlatModel,
     hidden: Array,
     newest: Int[Array, "slots"],
-    habits: Habits | None,
     rows: Int[Array, "2 rows"],
-    choices: Choices | None,
     *,
     vocab_size: int,
-) -> tuple[Int[Array, "2 rows"], Array, Habits | None]:
-    """Each row's token and the bits of its log-probability, in one array. With no `choices`, the likeliest.
+) -> tuple[Logits, Chosen]:
+    """Each row's logits and its likeliest token. `rows` has each one's place in `hidden`, and its slot."""
+    return _likeliest(model.whole().logits(hidden[rows[0]]), newest, rows[1], vocab_size)
 
-    `rows` has each one's place in `hidden`, and its slot.
-    """
-    places, slots = rows
-    raw = model.whole().logits(hidden[places])
-    logits = jnp.where(jnp.arange(raw.shape[1]) < vocab_size, raw, -jnp.inf)
-    if choices is None or habits is None:
-        token = lax.argmax(logits, 1, jnp.int32)
-    else:
-        own = jax.tree.map(
-            lambda x: jnp.where(choices.has_habits, x.at[slots].get(mode="clip"), x.dtype.type(0)), habits
-        )
-        counts = (own.counts >> 1).astype(jnp.float32)
-        logits = penalised(logits, own.counts > 0, choices.sampling.repetition_penalty) + own.bias
-        logits -= counts * choices.frequency_penalty + jnp.minimum(counts, 1) * choices.presence_penalty
-        logits = jnp.where(own.is_eos & (choices.index < choices.min_new_tokens), -jnp.inf, logits)
-        token = sample(logits, choices.sampling, choices.index)
-        habits = habits._replace(counts=jnp.asarray(habits.counts).at[slots, token].add(2, mode="drop"))
-    logprob = logit_of(token, raw) - jax.nn.logsumexp(raw, axis=1)
-    reported = jnp.where(jnp.isfinite(logprob), token, NOT_FINITE)
-    result = jnp.stack([reported, lax.bitcast_convert_type(logprob, jnp.int32)])
-    return result, newest.at[slots].set(token, mode="drop"), habits
+
+def choose(
+    logits: Logits,
+    newest: Int[Array, "slots"],
+    habits: Habits,
+    slots: Int[Array, "rows"],
+    choices: Choices,
+    *,
+    vocab_size: int,
+) -> tuple[Chosen, Habits]:
+    """Each row's token under all of its settings."""
+    own = jax.tree.map(
+        lambda x: jnp.where(choices.has_habits, x.at[slots].get(mode="clip"), x.dtype.type(0)), habits
+    )
+    counts, scores = (own.counts >> 1).astype(jnp.float32), _known(logits.raw, vocab_size)
+    scores = penalised(scores, own.counts > 0, choices.sampling.repetition_penalty) + own.bias
+    scores -= counts * choices.frequency_penalty + jnp.minimum(counts, 1) * choices.presence_penalty
+    scores = jnp.where(own.is_eos & (choices.index < choices.min_new_tokens), -jnp.inf, scores)
+    token = sample(scores, choices.sampling, choices.index)
+    habits = habits._replace(counts=jnp.asarray(habits.counts).at[slots, token].add(2, mode="drop"))
+    return _chosen(token, logits, newest, slots), habits
 
 
 def score(
@@ -175,3 +209,44 @@ def score(
 
 def set_rows[T](arrays: T, slot: Array, rows: T) -> T:
     return jax.tree.map(lambda array, row: array.at[slot].set(row), arrays, rows)
+
+
+def _prepare(
+    gpt: GPT, cache: Cache, newest: Array, tokens: Array, rows: Any, pools: tuple[Pool, ...], most_chunks: int
+) -> tuple[Array, PagedAttention, list[Array]]:
+    """The tokens' ids, their backend, and the page tables with their pages."""
+    (ids, positions, slots, *pages), page_size = tokens, cache.layers[0][0].shape[1]
+    ids = jnp.where(ids == ON_DEVICE, newest.at[slots].get(mode="clip"), ids)
+    row_slots, lengths, counts, is_long = rows
+    tables, requests = [], []
+    for pool, table, written in zip(pools, cache.page_tables, pages, strict=True):
+        tables.append(table.at[slots, positions // page_size].set(written, mode="drop"))
+        own = tables[-1].at[row_slots].get(mode="clip")
+        if pool.window:  # kernels read a little behind it, where a page may now hold another request's NaN
+            behind = pages_behind(lengths - counts, pool.window, page_size)
+            own = jnp.where(jnp.arange(own.shape[1], dtype=jnp.int32) < behind[:, None], pool.pages, own)
+        requests.append(Requests(own, lengths, counts, most_chunks))
+    lasts = jnp.zeros_like(newest).at[row_slots].set(is_long * (gpt.config.rope_switch or 0), mode="drop")
+    backend = PagedAttention(pages, requests, positions % page_size, lasts.at[slots].get(mode="clip"))
+    return ids, backend, tables
+
+
+def _padded(hidden: Array, budget: int) -> Array:
+    """To one shape, so that its readers compile once."""
+    return jnp.pad(hidden, ((0, budget - len(hidden)), (0, 0)))
+
+
+def _known(raw: Array, vocab_size: int) -> Array:
+    return jnp.where(jnp.arange(raw.shape[1]) < vocab_size, raw, -jnp.inf)
+
+
+def _likeliest(raw: Array, newest: Array, slots: Array, vocab_size: int) -> tuple[Logits, Chosen]:
+    logits = Logits(raw, jax.nn.logsumexp(raw, axis=1))
+    return logits, _chosen(lax.argmax(_known(raw, vocab_size), 1, jnp.int32), logits, newest, slots)
+
+
+def _chosen(token: Array, logits: Logits, newest: Array, slots: Array) -> Chosen:
+    logprob = logit_of(token, logits.raw) - logits.log_sum
+    reported = jnp.where(jnp.isfinite(logprob), token, NOT_FINITE)
+    result = jnp.stack([reported, lax.bitcast_convert_type(logprob, jnp.int32)])
+    return Chosen(result, newest.at[slots].set(token, mode="drop"))

@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.engine import programs
-from jaxattn.engine.programs import ON_DEVICE, Cache, Choices, Habits, Pool
+from jaxattn.engine.programs import ON_DEVICE, Cache, Choices, Habits, Logits, Pool
 from jaxattn.engine.request import Request
 from jaxattn.engine.scheduler import Step, Work
 from jaxattn.inference.cache import cache_types
@@ -57,6 +58,7 @@ class Runner:
     def __init__(self, model: GPT, sizes: Sizes, device: Any) -> None:
         self._model, self._sizes, config = FlatModel.of(model), sizes, model.config
         self._has_longrope = config.rope_switch is not None
+        self._fills = 0, 0, sizes.slots, *(pool.stored for pool in sizes.pools)  # a padding token's
 
         def zeros(dtype: Any, *shape: int) -> jax.Array:
             return jnp.zeros(shape, dtype, device=device)
@@ -86,10 +88,24 @@ class Runner:
         """Returns at once."""
         for request in step.admitted:
             self._admit(request)
-        hidden, ends = self._forward(step.work)
-        sampled = [(work, end - 1) for work, end in zip(step.work, ends, strict=True) if work.samples]
-        choices = self._choose(hidden, sampled) if sampled else None
-        return Sent([work for work, _ in sampled], choices, self._score(hidden, step.work, ends))
+        sampled = [work for work in step.work if work.samples]
+        ends = list(itertools.accumulate(work.size for work in step.work))
+        slots: list[Any] = [work.request.slot for work in sampled]
+        if len(sampled) == ends[-1]:
+            hidden, logits, result = self._decode(sampled, slots)
+        else:
+            hidden = self._forward(step.work, ends)
+            if not sampled:
+                return Sent([], None, self._score(hidden, step.work, ends))
+            places = [end - 1 for work, end in zip(step.work, ends, strict=True) if work.samples]
+            rows = _padded([places, slots], _bucket(self._sizes.rows, len(slots)), (0, self._sizes.slots))
+            logits, (result, self._newest) = self._programs["head", rows.shape[1]](
+                self._model, hidden, self._newest, rows
+            )
+        if not self._is_plain[slots].all():
+            result = self._choose(logits, sampled, slots)
+        result.copy_to_host_async()
+        return Sent(sampled, result, self._score(hidden, step.work, ends))
 
     def _admit(self, request: Request) -> None:
         settings, sampling, slot = request.settings, request.settings.sampling, np.int32(request.slot or 0)
@@ -115,8 +131,24 @@ class Runner:
                 self._habits, slot, Habits(counts.astype(np.int32), bias, is_eos)
             )
 
-    def _forward(self, work: list[Work]) -> tuple[jax.Array, list[int]]:
-        """Also returns where each request's tokens end."""
+    def _decode(self, work: list[Work], slots: list[Any]) -> tuple[jax.Array, Logits, jax.Array]:
+        """For single tokens that all sample. Also returns the likeliest tokens."""
+        sizes, (requests, positions, *_) = self._sizes, zip(*work, strict=True)
+        ids = [
+            x.tokens[at] if at < len(x.tokens) else ON_DEVICE
+            for x, at in zip(requests, positions, strict=True)
+        ]
+        pages = [_pages_written(work, pool, sizes.page_size) for pool in range(len(sizes.pools))]
+        is_long = [x.is_long for x in requests] if self._has_longrope else []
+        bucket = _bucket(sizes.rows, len(work))
+        rows = _padded([ids, positions, slots, *pages, is_long], bucket, (*self._fills, 0))
+        hidden, self._cache, logits, (result, self._newest) = self._programs["decode", bucket](
+            self._model, self._cache, self._newest, rows
+        )
+        return hidden, logits, result
+
+    def _forward(self, work: list[Work], ends: list[int]) -> jax.Array:
+        """`ends` has where each request's tokens end."""
         sizes, ids = self._sizes, []
         for request, start, size, _, _ in work:
             if size == 1:
@@ -125,36 +157,25 @@ class Runner:
                 ids += request.tokens[start : start + size]
         requests, *columns, _, _ = zip(*work, strict=True)
         slots, starts, counts = np.array([[x.slot for x in requests], *columns], np.int32)
-        ends, is_mixed = np.cumsum(counts), len(ids) > len(work)
-        bucket = _bucket(sizes.tokens if is_mixed else sizes.rows, len(ids))
+        bucket = _bucket(sizes.tokens, len(ids))
         positions = np.arange(len(ids)) + np.repeat(starts + counts - ends, counts)
         pages = [_pages_written(work, pool, sizes.page_size) for pool in range(len(sizes.pools))]
-        fills = 0, 0, sizes.slots, *(pool.stored for pool in sizes.pools)
-        tokens = _padded([ids, positions, np.repeat(slots, counts), *pages], bucket, fills)
+        tokens = _padded([ids, positions, np.repeat(slots, counts), *pages], bucket, self._fills)
         is_long = [x.is_long for x in requests] if self._has_longrope else []
         rows = _padded(
             [slots, starts + counts, counts, is_long], min(bucket, sizes.slots), (sizes.slots, 0, 0, 0)
         )
-        program = self._programs["mixed" if is_mixed else "decode", bucket]
+        program = self._programs["forward", bucket]
         hidden, self._cache = program(self._model, self._cache, self._newest, tokens, rows)
-        return hidden, ends.tolist()
+        return hidden
 
-    def _choose(self, hidden: jax.Array, sampled: list[tuple[Work, int]]) -> jax.Array:
-        bucket = _bucket(self._sizes.rows, len(sampled))
-        columns = [[place for _, place in sampled], [work.request.slot for work, _ in sampled]]
-        rows = _padded(columns, bucket, (0, self._sizes.slots))
-        if self._is_plain[rows[1]].all():
-            result, self._newest, _ = self._programs["greedy", bucket](
-                self._model, hidden, self._newest, None, rows, None
-            )
-        else:
-            choices = jax.tree.map(lambda x: x[rows[1]], self._choices)
-            choices.index[: len(sampled), 0] = [
-                x.start + x.size - x.request.prompt_length for x, _ in sampled
-            ]
-            arguments = self._model, hidden, self._newest, self._habits, rows, choices
-            result, self._newest, self._habits = self._programs["sampled", bucket](*arguments)
-        result.copy_to_host_async()
+    def _choose(self, logits: Logits, sampled: list[Work], slots: list[Any]) -> jax.Array:
+        bucket = len(logits.raw)
+        (rows,) = _padded([slots], bucket, (self._sizes.slots,))
+        choices = jax.tree.map(lambda x: x[rows], self._choices)
+        choices.index[: len(sampled), 0] = [x.start + x.size - x.request.prompt_length for x in sampled]
+        arguments = logits, self._newest, self._habits, rows, choices
+        (result, self._newest), self._habits = self._programs["choose", bucket](*arguments)
         return result
 
     def _score(self, hidden: jax.Array, work: list[Work], ends: list[int]) -> list[Scored]:
@@ -187,33 +208,34 @@ class Runner:
             options: Any = {"compiler_options": COMPILER_OPTIONS, "static_argnames": tuple(static)}
             lowered = jax.jit(function, donate_argnums=donated, **options).lower(*arguments, **static)
             jobs[name] = pool.submit(lowered.compile)
-            return lowered.out_info
+            return jax.tree.map(lambda x: x.update(sharding=self._newest.sharding), lowered.out_info)
 
         integers = functools.partial(np.zeros, dtype=np.int32)
+        state, vocab = (model, self._cache, self._newest), {"vocab_size": sizes.vocab_size}
+        layout = {"pools": sizes.pools, "budget": sizes.tokens[-1]}
         with concurrent.futures.ThreadPoolExecutor() as pool:
-            for kind, buckets, chunks in (
-                ("mixed", sizes.tokens, sizes.most_chunks),
-                ("decode", sizes.rows, 0),
-            ):
-                for size in reversed(buckets):
-                    inputs = (
-                        self._cache,
-                        self._newest,
-                        integers((3 + len(sizes.pools), size)),
-                        integers((4, min(size, sizes.slots))),
-                    )
-                    static = {
-                        "pools": sizes.pools,
-                        "most_chunks": min(chunks, size // 2),
-                        "budget": sizes.tokens[-1],
-                    }
-                    hidden, _ = add((kind, size), programs.forward, (1,), model, *inputs, **static)
-            hidden, vocab = hidden.update(sharding=self._newest.sharding), {"vocab_size": sizes.vocab_size}
-            for size in sizes.rows:
-                first, rows = (model, hidden, self._newest), integers((2, size))
-                choices = jax.tree.map(lambda x: x[:size], self._choices)  # noqa: B023
-                add(("greedy", size), programs.choose, (2,), *first, None, rows, None, **vocab)
-                add(("sampled", size), programs.choose, (2, 3), *first, self._habits, rows, choices, **vocab)
+            for size in reversed(sizes.tokens):
+                inputs = integers((3 + len(sizes.pools), size)), integers((4, min(size, sizes.slots)))
+                static = layout | {"most_chunks": min(sizes.most_chunks, size // 2)}
+                hidden, _ = add(("forward", size), programs.forward, (1,), *state, *inputs, **static)
+            for size in reversed(sizes.rows):
+                rows = integers((4 + len(sizes.pools), size))
+                add(("decode", size), programs.decode, (1, 2), *state, rows, **layout, **vocab)
+                logits, _ = add(
+                    ("head", size), programs.head, (2,), model, hidden, self._newest, rows[:2], **vocab
+                )
+                choices = jax.tree.map(lambda x: x[rows[0]], self._choices)  # noqa: B023
+                add(
+                    ("choose", size),
+                    programs.choose,
+                    (1, 2),
+                    logits,
+                    self._newest,
+                    self._habits,
+                    rows[0],
+                    choices,
+                    **vocab,
+                )
             add("score", programs.score, (), model, hidden, integers((2, _SCORED_ROWS)), **vocab)
             for name, arrays in (("pages", self._cache.page_tables), ("habits", self._habits)):
                 row = jax.tree.map(lambda x: np.zeros(x.shape[1], x.dtype), arrays)

@@ -69,7 +69,7 @@ def choose_sizes(
             most_pages = min(most_pages, windowed)
     known = config.vocab_size if vocab_size is None else checks.whole_number("vocab_size", vocab_size, 1)
     # Padding costs a GPU little, since it waits for the weights anyway. A CPU pays for it, and for compiling.
-    factor, fewest_rows, fewest_tokens = (8, 2, 32) if on_cpu else (2, 16, 256)
+    factor, fewest_rows, fewest_tokens = (8, 2, 32) if on_cpu else (2, 8, 256)
     return Sizes(
         slots=slots,
         pools=tuple(pools),
@@ -77,7 +77,7 @@ def choose_sizes(
         most_pages=most_pages,
         vocab_size=min(known, config.vocab_size),
         most_chunks=_MOST_CHUNKS,
-        rows=_buckets(slots, factor, fewest_rows),
+        rows=sorted({*_buckets(slots, factor, fewest_rows), *([] if on_cpu else [1])}),
         tokens=_buckets(budget, factor, fewest_tokens),
     )
 

@@ -97,6 +97,9 @@ class CachedAttention(AttentionBackend):
         )
         return self.read(query, cache[0], cache[-1], **options), cache
 
+    def places(self, window: int | None) -> tuple[Array, None]:
+        return self.lengths, None
+
     def read(self, query: Heads, keys: Array, values: Array, **options: Any) -> Heads:
         """Attention to a cache that already holds the new tokens."""
         if self.span is None:

@@ -6,7 +6,7 @@ mixture of experts adds one for its router. They stand in only for what this mod
 anything else runs as the plain block.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -45,9 +45,18 @@ def decode_token(
     """
     writes = active & (cache.lengths >= 0) & (cache.lengths < cache.keys[0].shape[1])
     backend = CachedAttention(jnp.where(writes, cache.lengths + 1, 0), writes.astype(jnp.int32), span=None)
-    step = FusedStep(model, backend, _on_one_device(model, tokens, cache, active))
+    step = FusedStep(model, backend, tokens, cache, active)
     x, cache = run_cached(model, tokens[:, None], cache.lengths[:, None], cache, backend, run=step.run_block)
     return step.logits(x), cache
+
+
+class StepBackend(Protocol):
+    """An attention backend whose cache the kernels write themselves."""
+
+    def places(self, window: int | None) -> tuple[Array, Array | None]:
+        """`Heads.counts` and `Heads.pages`, for a layer with that window."""
+
+    def read(self, query: Array, keys: Array, values: Array, **options: Any) -> Array: ...
 
 
 class KernelResidual(NamedTuple):
@@ -60,8 +69,12 @@ class KernelResidual(NamedTuple):
 class FusedStep:
     """Runs each block of a decode step, and its head, on the kernels if they take it."""
 
-    def __init__(self, model: GPT, backend: CachedAttention, on_one_device: bool) -> None:
-        self.model, self.backend, self.batch = model, backend, len(backend.counts)
+    def __init__(
+        self, model: GPT, backend: StepBackend, tokens: Int[Array, "batch"], *operands: object
+    ) -> None:
+        """`operands` are the step's other arrays, which may lie on several devices."""
+        self.model, self.backend, self.batch = model, backend, len(tokens)
+        on_one_device = _on_one_device(model, tokens, operands)
         self.setting = Setting(current_hardware(jax.tree.leaves(model)[0]), model.config.norm_eps)
         allowed = on_one_device and not asks_for_xla(model.implementation) and _knows(model.config)
         self.is_fused = [allowed and self._takes_block(block) for block in model.blocks]
@@ -78,7 +91,8 @@ class FusedStep:
         if isinstance(x, Residual):
             x = KernelResidual(_padded(x.added()[:, 0]))
         attention, mlp, setting = block.attention, block.mlp, self.setting
-        heads = Heads(self.backend.lengths)
+        counts, pages = self.backend.places(attention.window)
+        heads = Heads(counts, pages=pages)
         if context.rotation is not None:
             cos, sin = (_padded(table[:, 0, 0]) for table in context.rotation)
             heads = heads._replace(rotation=(cos, sin))
@@ -114,6 +128,13 @@ class FusedStep:
             return model.logits(model.normalise(self._plain(x)))[:, 0]
         normed, head = _normed(x, model.final_norm, model.dtype), _weights(model.output_layer).matrix
         return layers.logits(normed, head, self.setting)[: self.batch, : model.config.vocab_size]
+
+    def hidden_and_logits(self, x: Residual | KernelResidual) -> tuple[Float[Array, "batch width"], Array]:
+        """Also what the head reads. It is rounded first, so that the plain head gives the same logits."""
+        hidden = self.model.normalise(self._plain(x))[:, 0]
+        if self.is_fused[-1] and isinstance(x, KernelResidual):
+            return hidden, self.logits(x._replace(normed=Rows(hidden)))
+        return hidden, self.model.logits(hidden)
 
     def _add(self, x: KernelResidual, rows: Rows, weights: Weights, reader: Reader | None) -> KernelResidual:
         """The stream plus the product."""

@@ -60,6 +60,7 @@ class Heads(NamedTuple):
     counts: jax.Array  # int32 [batch]: a row's key and value go to slot count - 1, or nowhere if it is 0
     rotation: tuple[jax.Array, jax.Array] | None = None  # cos and sin, float32 [padded rows, head_size / 2]
     gains: tuple[jax.Array, jax.Array] | None = None  # [head_size]: of an RMSNorm on queries, and on keys
+    pages: jax.Array | None = None  # int32 [batch]: in a paged cache, the page that has each row's slot
 
 
 @functools.partial(jax.jit, static_argnames="setting")
@@ -150,7 +151,7 @@ def project_heads(
 
     The weight's rows are all query heads, then the key heads, then the value heads. A tile is one head.
     """
-    batch, _, kv_heads, size = keys.shape
+    batch, (kv_heads, size) = len(heads.counts), keys.shape[2:]
     product = setting.product("matvec_heads", x, weights, size)
     first_value = product.tiles.count - kv_heads
     first_key = first_value - kv_heads
@@ -158,6 +159,7 @@ def project_heads(
     def epilogue(head: Index, operands: tuple[Heads, Ref, Ref], query: Ref, staged: Ref) -> Finish:
         heads, keys, values = operands
         counts = [heads.counts[row] for row in range(batch)]
+        pages = [row if heads.pages is None else heads.pages[row] for row in range(batch)]
         rotation = [strips.load(table) for table in heads.rotation or ()]
         gains = [strips.load_vector(gain, 0, size) for gain in heads.gains or ()]
 
@@ -171,9 +173,9 @@ def project_heads(
             return [plgpu.load(staged.at[row], layout=_HEAD, optimized=False) for row in range(batch)]
 
         def append(cache: Ref, kv_head: Index) -> None:
-            for row, (count, vector) in enumerate(zip(counts, staged_rows(), strict=True)):
+            for page, count, vector in zip(pages, counts, staged_rows(), strict=True):
                 pl.when(count > 0)(
-                    functools.partial(store_directly, cache.at[row, count - 1, kv_head], vector)
+                    functools.partial(store_directly, cache.at[page, count - 1, kv_head], vector)
                 )
 
         def finish(sums: Strips) -> None:
