@@ -185,6 +185,19 @@ def test_the_latent_cache_absorbs_an_adapter_too():
     assert np.abs(logits - expected("deepseek_v3_latent")["logits"][:, -1]).max() > 0.1
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", ["gemma4_shared_layers", "gpt_oss_sinks", "deepseek_v3_latent"])
+def test_a_text_of_many_windows_and_pages_decodes_as_it_is_scored(case, tmp_path):
+    model = jaxattn.load(copy_of(case, tmp_path, max_position_embeddings=512), dtype="float32")
+    prompts = [np.random.default_rng(0).integers(53, size=size).tolist() for size in (300, 7)]
+    completions = jaxattn.Engine(model, max_requests=2, step_tokens=32).generate(prompts, max_new_tokens=80)
+    generated = jaxattn.generate(model, prompts, max_new_tokens=80).tokens.tolist()
+    for prompt, completion, tokens in zip(prompts, completions, generated, strict=True):
+        logits = logits_of(model, [prompt + completion.tokens])[0, len(prompt) - 1 : -1]
+        assert completion.tokens == tokens == logits.argmax(1).tolist()
+        np.testing.assert_allclose(completion.logprobs, jax.nn.log_softmax(logits).max(1), atol=TOLERANCE)
+
+
 def losses(run):
     with open(f"{run}/metrics.jsonl", encoding="utf-8") as file:
         return [[x["loss"], x["grad_norm"]] for x in map(json.loads, file) if "grad_norm" in x]
@@ -198,7 +211,7 @@ def test_remat_fsdp_and_context_parallelism_change_nothing(case, tmp_path):
     found = []
     for flags in ([], ["--remat", "--fsdp", "--context-parallel", "2"]):
         (folder := tmp_path / str(len(flags))).mkdir()
-        found.append(losses(tuned(case, folder, "--dtype", "float32", "--log-every", "1", *flags)))
+        found.append(losses(tuned(case, folder, "--dtype", "float32", *flags)))
     assert len(found[0]) == 2
     np.testing.assert_allclose(*found, rtol=1e-4)
 

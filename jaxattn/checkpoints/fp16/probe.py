@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from jaxattn.checkpoints.source import Progress, Source
 from jaxattn.errors import InputError
-from jaxattn.model.backends import Context, WholeSequence
+from jaxattn.model.backends import Context, LayerCache, WholeSequence
 from jaxattn.model.block import Block, Kept, run_layers
 from jaxattn.model.experts import ExpertLinear
 from jaxattn.model.gpt import GPT, sublayer_names
@@ -142,10 +142,10 @@ class _TwoPasses:
         error = _relative_error(after, _run_sublayer(half, sublayer, streams[0], contexts[0], own.routing)[0])
         self.residual_peak = max(self.residual_peak, float(np.abs(after).max()))
         if self._judge(part, PartProbe(float(peak), error)):
-            other, others, _ = _run_watched(exact, sublayer, streams[1], contexts[1])
+            other, (cache, _), _ = _run_watched(exact, sublayer, streams[1], contexts[1])
         else:
-            other, others = _run_sublayer(half, sublayer, streams[1], contexts[1], None)
-        return (after, other), (own.cache, others.cache)
+            other, cache = _run_sublayer(half, sublayer, streams[1], contexts[1], None)
+        return (after, other), (own.cache, cache)
 
     def logits(self, streams: Streams) -> tuple[np.ndarray, np.ndarray]:
         part = "token_embedding" if self.source.config.tie_embeddings else "head"
@@ -184,15 +184,15 @@ def _narrowed(weights: dict[str, Array]) -> dict[str, Array]:
     return {name: x.astype(stored_dtype(name, jnp.float16, ())) for name, x in weights.items()}
 
 
-def _sublayer(block: Block, sublayer: str, stream: Array, context: Context) -> tuple[Array, Kept]:
-    x, cache, routing = Residual(stream), None, None
+def _sublayer(block: Block, sublayer: str, stream: Array, context: Context) -> tuple[Array, LayerCache]:
+    x, cache = Residual(stream), None
     if sublayer == "attention":
         x, cache = block.attention_sublayer(block.input_norm(x, context.backend), context)
     elif sublayer == "mlp":
-        x, routing = block.mlp_sublayer(x, context)
+        x, _ = block.mlp_sublayer(x, context)
     else:
         x = block.layer_input_sublayer(x, context)
-    return x.added(), Kept(cache, routing)
+    return x.added(), cache
 
 
 _embed, _normalise, _logits = jax.jit(GPT.embed), jax.jit(GPT.normalise), jax.jit(GPT.logits)
@@ -202,7 +202,7 @@ _layer_inputs = jax.jit(LayerInputs.__call__)
 @functools.partial(jax.jit, static_argnums=1)
 def _run_sublayer(
     block: Block, sublayer: str, stream: Array, context: Context, routing: Routing | None
-) -> tuple[Array, Kept]:
+) -> tuple[Array, LayerCache]:
     """A `routing` replaces the router's. Any rounding flips a near tie, which says nothing about fp16."""
     if routing is not None:
         block = nnx.recursive_map(lambda _, x: (lambda *_: routing) if isinstance(x, Router) else x, block)
@@ -213,6 +213,7 @@ def _run_sublayer(
 def _run_watched(block: Block, sublayer: str, stream: Array, context: Context) -> tuple[Array, Kept, Array]:
     """Also returns the largest magnitude of the values that the sublayer holds in its own dtype."""
     held: list[Array] = []
+    routings: list[Routing] = []
 
     class WatchedExperts(ExpertLinear):
         def __init__(self, inner: ExpertLinear) -> None:
@@ -236,14 +237,21 @@ def _run_watched(block: Block, sublayer: str, stream: Array, context: Context) -
             held.extend([query, key, value])
             return super().attend(query, key, value, cache, **options)
 
+    def route(router: Router, *arguments: Any) -> Routing:
+        routings.append(router(*arguments))
+        return routings[0]
+
     def watched(_: Any, x: Any) -> Any:
         if isinstance(x, ExpertLinear):
             return WatchedExperts(x)
+        if isinstance(x, Router):
+            return functools.partial(route, x)
         return WatchedLinear(x) if isinstance(x, Linear) else x
 
     block = nnx.recursive_map(watched, block)
-    after, kept = _sublayer(block, sublayer, stream, context._replace(backend=WatchedAttention()))
-    return after, kept, jnp.stack([jnp.abs(values).max() for values in held]).max()
+    after, cache = _sublayer(block, sublayer, stream, context._replace(backend=WatchedAttention()))
+    peak = jnp.stack([jnp.abs(values).max() for values in held]).max()
+    return after, Kept(cache, *routings), peak
 
 
 def _rounded(x: np.ndarray) -> np.ndarray:
