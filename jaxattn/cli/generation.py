@@ -39,7 +39,7 @@ def generate_text(arguments: "Arguments") -> None:
     source, tokenizer = open_model(arguments)
     request = _request(arguments, text, source, tokenizer)
     with loaded(source, arguments) as model:
-        tokens = (int(steps[0, 0]) for steps in request.run(model, at_once=1))
+        tokens = (int(column[0]) for column in request.columns(model))
         _print_stream(tokens, tokenizer, request, opening=None if arguments.chat else text)
 
 

@@ -76,7 +76,7 @@ def generate(
     request = _checked_request(**locals())
     tokens = np.full((len(request.prompts), request.count), loop.STOPPED, np.int32)
     done = 0
-    for steps in request.run(model, at_once=loop.ROUND):
+    for steps in request.run(model):
         tokens[:, done : done + len(steps)] = steps.T
         done += len(steps)
     return Generation(request.padded(tokens), (tokens >= 0).sum(1, dtype=np.int32))
@@ -104,7 +104,7 @@ def stream(
     The arguments are those of `generate`, and are checked at once. Leave the loop to stop early.
     """
     request = _checked_request(**locals())
-    return (request.padded(steps[0]) for steps in request.run(model, at_once=1))
+    return (request.padded(column) for column in request.columns(model))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,7 +154,12 @@ class Request:
     def padded(self, tokens: Ids) -> Ids:
         return np.where(tokens < 0, np.int32(self.pad_id), tokens)
 
-    def run(self, model: GPT, at_once: int) -> Iterator[Ids]:
+    def columns(self, model: GPT) -> Iterator[Ids]:
+        """Yield each step's tokens soon after they are made, until every row has ended."""
+        for steps in self.run(model, is_streamed=True):
+            yield from steps[(steps >= 0).any(1)]
+
+    def run(self, model: GPT, is_streamed: bool = False) -> Iterator[Ids]:
         """Yield the new tokens as [steps, batch] arrays, with STOPPED after a row's end."""
         if not self.count:
             return
@@ -174,8 +179,9 @@ class Request:
                     cache = recompute_row(flat, cache, row, np.r_[self.prompts[row], made[:number, row]])
             return cache
 
-        for steps in loop.rounds(flat, logits, cache, self.rules, self.count, at_once, crossing, renew):
+        for steps in loop.rounds(flat, logits, cache, self.rules, self.count, is_streamed, crossing, renew):
             for step, row in np.argwhere(steps == loop.NOT_FINITE)[:1]:
+                yield steps[:step]
                 raise _not_finite(model, row, done + step)
             if done < len(made):
                 made[done : done + len(steps)] = steps

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import itertools
+import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -24,6 +24,9 @@ NOT_FINITE = -2  # its logits held NaN or infinity
 
 ROUND = 256
 """The most tokens of one call, and so the size of its output. Ctrl-C acts between calls."""
+
+STREAM_SECONDS = 0.01
+"""Of a round whose tokens are awaited. A call costs the host more than a small model's token costs a GPU."""
 
 # XLA's default kinds and WHILE: the whole loop is one CUDA graph, and the host never reads its condition.
 COMPILER_OPTIONS = {
@@ -133,7 +136,7 @@ def rounds(
     cache: KVCache,
     rules: Rules,
     count: int,
-    at_once: int,
+    is_streamed: bool,
     pauses: Collection[int],
     renew: Callable[[int, KVCache], KVCache],
 ) -> Iterator[Ids]:
@@ -142,15 +145,20 @@ def rounds(
     Before a token whose number is in `pauses`, all earlier ones are yielded, and `renew` replaces the cache.
     """
     pending, rows, rules = _first_token(logits, rules)
-    steps = 1
-    for first, end in itertools.pairwise(sorted({*range(1, count, at_once), *pauses, count})):
+    first, steps, size, clock = 1, 1, 1 if is_streamed else ROUND, time.perf_counter()
+    while first < count:
+        end = min(first + size, count, *(pause for pause in pauses if pause > first))
         if first in pauses:
             yield np.asarray(pending)[:steps]
             cache = renew(first, cache)
         # The device starts the next round before the host waits for this one.
         following, rows, seen, cache = run_round(model, rows, cache, rules, np.int32(first), np.int32(end))
+        following.copy_to_host_async()
         rules = rules._replace(seen=seen)
         if first not in pauses:
             yield np.asarray(pending)[:steps]
-        pending, steps = following, end - first
+        if is_streamed:  # the reader's time counts too, so the device stays close to a slow one
+            before, clock = clock, time.perf_counter()
+            size = max(min(int(steps * STREAM_SECONDS / (clock - before + 1e-9)), 2 * size, ROUND), 1)
+        pending, steps, first = following, end - first, end
     yield np.asarray(pending)[:steps]

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import json
 from pathlib import Path
 from unittest import mock
@@ -141,6 +142,32 @@ def test_stream_yields_generates_columns_until_the_last_row_ends():
     columns = list(jaxattn.stream(tiny.model(), PROMPTS, max_new_tokens=12, **options))
     assert whole.lengths.min() < whole.lengths.max() < 12
     np.testing.assert_array_equal(np.stack(columns, 1), whole.tokens[:, : whole.lengths.max()], strict=True)
+
+
+@pytest.mark.parametrize(("seconds", "sizes"), [(1.0, [1] * 19), (0.003, [1, 2, 3, 6, 7])])
+def test_a_streams_rounds_follow_its_pace_and_change_no_token(monkeypatch, seconds, sizes):
+    wanted, rounds, run_round = generate(max_new_tokens=20, **SAMPLED).tokens, [], loop.run_round
+
+    def watched(*arguments):
+        rounds.append(arguments[-1] - arguments[-2])
+        return run_round(*arguments)
+
+    monkeypatch.setattr(loop, "run_round", watched)
+    monkeypatch.setattr(loop, "time", mock.Mock(perf_counter=itertools.count(0, seconds).__next__))
+    columns = list(jaxattn.stream(tiny.model(), PROMPTS, max_new_tokens=20, **SAMPLED))
+    np.testing.assert_array_equal(np.stack(columns, 1), wanted)
+    assert rounds == sizes
+
+
+def test_a_stream_ends_or_fails_at_its_own_token_within_a_round(monkeypatch):
+    monkeypatch.setattr(loop, "STREAM_SECONDS", 1e6)  # rounds of 1, 2, 4 and 8 follow the first token
+    tokens = generate().tokens
+    assert len(list(jaxattn.stream(tiny.model(), PROMPTS, max_new_tokens=12, eos_id=tokens[:, 4]))) == 5
+    poison = min(set(tokens[:, 5]).difference(tokens[:, :5].ravel(), *PROMPTS))
+    broken, columns = tiny.with_weight(tiny.model(), "token_embedding.weight", poison, np.nan), []
+    with pytest.raises(InputError, match="new token 7 of row"):
+        columns.extend(jaxattn.stream(broken, PROMPTS, max_new_tokens=12))
+    np.testing.assert_array_equal(np.stack(columns, 1), tokens[:, :6])
 
 
 def test_no_new_tokens_and_one():
