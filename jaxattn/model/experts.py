@@ -14,6 +14,7 @@ from jaxattn.model.mlp import MLP
 from jaxattn.model.router import Router, Routing
 from jaxattn.ops.activation import ACTIVATIONS
 from jaxattn.ops.grouped import Tokens
+from pallas_kernels.matmul.quantized import Quantized
 
 
 class ExpertLinear(nnx.Module):
@@ -27,10 +28,17 @@ class ExpertLinear(nnx.Module):
 
     def __call__(self, x: Array, groups: ops.Groups, tokens: Tokens, implementation: str | None) -> Array:
         """`implementation` is the model's."""
-        weight, family = (
-            self.weight[...].astype(x.dtype),
-            "xla" if ops.asks_for_xla(implementation) else "auto",
-        )
+        return self._product(x, self.weight[...].astype(x.dtype), groups, tokens, implementation)
+
+    def quantized_weights(self) -> tuple[Quantized, Array | None] | None:
+        """The matrices and the bias, if the call is exactly the product with quantised matrices."""
+        return None
+
+    @staticmethod
+    def _product(
+        x: Array, weight: Array | Quantized, groups: ops.Groups, tokens: Tokens, implementation: str | None
+    ) -> Array:
+        family = "xla" if ops.asks_for_xla(implementation) else "auto"
         return ops.grouped_product(x, weight, groups, transposed=True, tokens=tokens, implementation=family)
 
     def bias_of(self, experts: Array) -> Array | float:

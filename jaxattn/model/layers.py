@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxattn import ops
 from jaxattn.model.config import GPTConfig
 from jaxattn.ops.bias import add_bias
+from pallas_kernels.matmul.quantized import Quantized
 from pallas_kernels.reductions import add_bias_xla
 
 INIT_STD = 0.02
@@ -43,6 +44,10 @@ class Residual(NamedTuple):
 
     def added(self) -> Stream:
         return ops.add_xla(*self)
+
+
+class Frozen(nnx.Variable[Array]):
+    """A weight that is no parameter: an optimizer must leave it alone."""
 
 
 class Precision(NamedTuple):
@@ -90,7 +95,11 @@ class Linear(nnx.Module):
         self, x: Array, implementation: str | None = None, out_dtype: DTypeLike | None = None
     ) -> Float[Array, "... outputs"]:
         """`implementation` is the model's. `out_dtype` asks for a wider result, as the logits need."""
-        return self._product(x, out_dtype).added(implementation)
+        return self._product(x, implementation, out_dtype).added(implementation)
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0]
 
     @property
     def is_plain(self) -> bool:
@@ -99,16 +108,22 @@ class Linear(nnx.Module):
 
     def defer_bias(self, x: Array, implementation: str | None) -> DeferredBias:
         """The call, for a caller that can add the bias itself."""
-        return self._product(x, None) if self.is_plain else DeferredBias(self(x, implementation), None)
+        if self.is_plain:
+            return self._product(x, implementation, None)
+        return DeferredBias(self(x, implementation), None)
 
     def plain_weights(self) -> tuple[Array, Array | None] | None:
         """The matrix and the bias, for a kernel that stands in for the call."""
-        return (self.weight[...], _value(self.bias)) if self.is_plain else None
+        return (self.weight[...], value_of(self.bias)) if self.is_plain else None
 
-    def _product(self, x: Array, out_dtype: DTypeLike | None) -> DeferredBias:
+    def quantized_weights(self) -> tuple[Quantized, Array | None] | None:
+        """The same, if the call is exactly the product with a quantised matrix, plus that bias."""
+        return None
+
+    def _product(self, x: Array, implementation: str | None, out_dtype: DTypeLike | None) -> DeferredBias:
         weight = self.weight[...].astype(x.dtype)
         product = jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=out_dtype)
-        return DeferredBias(product, _value(self.bias))
+        return DeferredBias(product, value_of(self.bias))
 
 
 def project(layer: Linear | Callable[[Array], Array], x: Array, implementation: str | None) -> DeferredBias:
@@ -140,18 +155,18 @@ class Norm(nnx.Module):
         return 1 + self.weight[...].astype(jnp.float32) if self.unit_offset else self.weight[...]
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        return ops.norm_xla(x, self.gain, _value(self.bias), centred=self.centred, eps=self.eps)
+        return ops.norm_xla(x, self.gain, value_of(self.bias), centred=self.centred, eps=self.eps)
 
     def add_and_norm(self, x: Residual, dtype: DTypeLike, implementation: str | None) -> Normed:
         """Adds the pending update to the stream, and norms the sum for a layer that computes in `dtype`."""
-        operands = *x, self.gain, _value(self.bias)
+        operands = *x, self.gain, value_of(self.bias)
         return ops.add_and_norm(
             *operands, centred=self.centred, eps=self.eps, dtype=dtype, implementation=implementation
         )
 
 
-def _value(param: nnx.Param[Array] | None) -> Array | None:
-    return None if param is None else param[...]
+def value_of(variable: nnx.Variable[Array] | None) -> Array | None:
+    return None if variable is None else variable.get_value()
 
 
 def dropout(x: Array, rate: float, key: Array | None) -> Array:

@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from jaxattn.model.gpt import GPT
 from jaxattn.model.layers import DeferredBias, Linear
+from jaxattn.model.quantized import QuantizedLinear
 
 
 class Target(NamedTuple):
@@ -46,15 +47,20 @@ class LoRALinear(Linear):
     reads_input_little = True
 
     def __init__(self, base: Linear, targets: Iterable[Target], rank: int, scale: float) -> None:
-        self.weight, self.bias, self.scale = base.weight, base.bias, scale
+        if isinstance(base, QuantizedLinear):
+            assert isinstance(self, QuantizedLinear)
+            QuantizedLinear.__init__(self, base.coded, base.bias)
+        else:
+            self.weight, self.bias = base.weight, base.bias
+        self.scale = scale
         self.lora = nnx.Dict({target.part: _Factors(target, rank) for target in targets})
 
     def defer_bias(self, x: Array, implementation: str | None) -> DeferredBias:
-        return self._product(x, None)
+        return self._product(x, implementation, None)
 
-    def _product(self, x: Array, out_dtype: DTypeLike | None) -> DeferredBias:
+    def _product(self, x: Array, implementation: str | None, out_dtype: DTypeLike | None) -> DeferredBias:
         # The parts share two products: their A's are stacked, and their B's lie on a block diagonal.
-        parts, outputs = list(self.lora.values()), len(self.weight[...])
+        parts, outputs = list(self.lora.values()), self.outputs
         a = jnp.concatenate([part.a[...] for part in parts])
         columns = [
             jnp.pad(x.b[...], ((x.first_row, outputs - x.first_row - len(x.b[...])), (0, 0))) for x in parts
@@ -63,8 +69,12 @@ class LoRALinear(Linear):
         # With the barriers, each sum goes into the large product, which hides the time to read its addend.
         low = jnp.einsum("...i,ri->...r", jax.lax.optimization_barrier(x), a.astype(x.dtype))
         update = jnp.einsum("...r,or->...o", low, b.astype(x.dtype), preferred_element_type=out_dtype)
-        product, bias = super()._product(x, out_dtype)
+        product, bias = super()._product(x, implementation, out_dtype)
         return DeferredBias(product + jax.lax.optimization_barrier(update), bias)
+
+
+class QuantizedLoRALinear(LoRALinear, QuantizedLinear):
+    """The same over a quantised matrix."""
 
 
 def with_lora(model: GPT, targets: Iterable[Target], rank: int, scale: float) -> GPT:
@@ -76,7 +86,9 @@ def with_lora(model: GPT, targets: Iterable[Target], rank: int, scale: float) ->
     modules = {".".join(map(str, path)): module for path, module in nnx.iter_modules(model)}
     for layer, own in by_layer.items():
         owner, _, attribute = layer.rpartition(".")
-        setattr(modules[owner], attribute, LoRALinear(getattr(modules[owner], attribute), own, rank, scale))
+        base = getattr(modules[owner], attribute)
+        kind = QuantizedLoRALinear if isinstance(base, QuantizedLinear) else LoRALinear
+        setattr(modules[owner], attribute, kind(base, own, rank, scale))
     return model
 
 

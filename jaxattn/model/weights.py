@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxattn.errors import CheckpointError
 from jaxattn.model.config import GPTConfig
 from jaxattn.model.gpt import GPT
-from jaxattn.model.layers import wide_if_fp16
+from jaxattn.model.layers import Frozen, wide_if_fp16
 
 
 @jax.tree_util.register_dataclass
@@ -81,5 +81,5 @@ def stored_dtype(name: str, param_dtype: DTypeLike, float32_parts: Collection[st
 
 
 def _variables(model: nnx.Module | nnx.State[Any, Any]) -> dict[str, nnx.Variable[Any]]:
-    state = model if isinstance(model, nnx.State) else nnx.state(model, nnx.Param)
+    state = model if isinstance(model, nnx.State) else nnx.state(model, (nnx.Param, Frozen))
     return {".".join(map(str, path)): variable for path, variable in nnx.to_flat_state(state)}
