@@ -16,7 +16,7 @@ import numpy as np
 import tyro
 
 from benchmarks import report
-from benchmarks.experts.decode import QWEN3_30B
+from benchmarks.floor import QWEN3_30B
 from benchmarks.lora import inputs
 from benchmarks.train.runs import Runs
 from benchmarks.train.sides import SideError

@@ -81,7 +81,8 @@ def passes(hardware: Hardware, request: dispatch.Request) -> list[KernelPlan]:
     refusals = {
         "bias gradients": reductions.refusal(weight, hardware),
         "the model's fused passes": reductions.refusal(weight, hardware) or turned_off,
-        "the matrix-vector products of generation": matvec.refusal(1, weight, hardware) or turned_off,
+        "the matrix-vector products of generation": matvec.refusal(1, weight, weight.dtype, hardware)
+        or turned_off,
     }
     return [
         KernelPlan(name=name, implementation="xla" if refusal else "pallas", refusal=refusal)

@@ -21,7 +21,7 @@ from jaxattn.model.block import Block, Kept, run_block
 from jaxattn.model.config import FUSABLE_FIELDS, GPTConfig
 from jaxattn.model.experts import ExpertLinear, Experts, MixtureOfExperts
 from jaxattn.model.gpt import GPT
-from jaxattn.model.layers import Linear, Norm, Residual
+from jaxattn.model.layers import Linear, Norm, Residual, value_of
 from jaxattn.model.mlp import MLP
 from jaxattn.model.router import Router
 from jaxattn.ops import asks_for_xla
@@ -78,8 +78,10 @@ class FusedStep:
         self.setting = Setting(current_hardware(jax.tree.leaves(model)[0]), model.config.norm_eps)
         allowed = on_one_device and not asks_for_xla(model.implementation) and _knows(model.config)
         self.is_fused = [allowed and self._takes_block(block) for block in model.blocks]
-        is_plain = model.plain_head() is not None and type(model.final_norm) is Norm
-        self.is_fused.append(self.is_fused[-1] and is_plain and self._takes(model.output_layer, model.dtype))
+        head, is_known = model.output_layer, type(model) is GPT and type(model.final_norm) is Norm
+        self.is_fused.append(
+            self.is_fused[-1] and is_known and head.bias is None and self._takes(head, model.dtype)
+        )
         self.readers = [(block.attention_norm, block.attention.qkv) for block in model.blocks]
         self.readers.append((model.final_norm, model.output_layer))
 
@@ -117,7 +119,7 @@ class FusedStep:
             logits = layers.logits(normed, _weights(first).matrix, setting)
             experts, shares, _ = mlp.router.route(logits[: self.batch, : mlp.config.num_experts])
             up, down = (
-                Weights(y.weight[...], experts=experts.ravel()) for y in (mlp.experts.up, mlp.experts.down)
+                _weights(y)._replace(experts=experts.ravel()) for y in (mlp.experts.up, mlp.experts.down)
             )
         inner = layers.activate(normed, up, mlp.config.activation, mlp.config.gated_mlp, setting, shares)
         return self._add(x, inner, down, self.readers[layer + 1] if self.is_fused[layer + 1] else None), kept
@@ -163,22 +165,19 @@ class FusedStep:
     def _takes_experts(self, mlp: MixtureOfExperts) -> bool:
         """An expert is read once for each row that chose it, which pays only while few share one."""
         config, router, linears = mlp.config, mlp.router, (mlp.experts.up, mlp.experts.down)
-        if (type(router), type(mlp.experts), *map(type, linears)) != (Router, Experts, *[ExpertLinear] * 2):
+        if (type(router), type(mlp.experts)) != (Router, Experts):
             return False
         return (
             (self.batch == 1 or 4 * self.batch * config.experts_per_token <= (config.num_experts or 0))
             and not (
                 config.shared_expert_width or config.swiglu_limit or config.has_mlp_bias or config.router_bias
             )
-            and self._takes(router.logits, mlp.dtype)
-            and all(self._takes_matrix(x.weight[...], mlp.dtype) for x in linears)
+            and all(self._takes(x, mlp.dtype) for x in (router.logits, *linears))
         )
 
-    def _takes(self, linear: Linear, dtype: jnp.dtype) -> bool:
-        return linear.is_plain and self._takes_matrix(_weights(linear).matrix, dtype)
-
-    def _takes_matrix(self, matrix: Array, dtype: jnp.dtype) -> bool:
-        return matrix.dtype == dtype and tiles.refusal(self.batch, matrix, self.setting.hardware) is None
+    def _takes(self, layer: object, dtype: jnp.dtype) -> bool:
+        found = _known_weights(layer)
+        return found is not None and tiles.refusal(self.batch, found[0], dtype, self.setting.hardware) is None
 
 
 def _knows(config: GPTConfig) -> bool:
@@ -198,10 +197,19 @@ def _on_one_device(*trees: object) -> bool:
     return all(mesh.size <= 1 and not mesh.explicit_axes and not mesh.manual_axes for mesh in meshes)
 
 
-def _weights(linear: Linear, prefetched: Linear | None = None) -> Weights:
-    plain = linear.plain_weights()
-    assert plain is not None
-    return Weights(*plain, None if prefetched is None else _weights(prefetched).matrix)
+def _known_weights(layer: object) -> tuple[tiles.Matrix, Array | None] | None:
+    """The matrix and the bias, if the layer's call is known to be just their product and sum."""
+    if type(layer) is ExpertLinear:
+        return layer.weight[...], value_of(layer.bias)
+    if isinstance(layer, Linear):
+        return layer.plain_weights() or layer.quantized_weights()
+    return layer.quantized_weights() if isinstance(layer, ExpertLinear) else None
+
+
+def _weights(linear: Linear | ExpertLinear, prefetched: Linear | None = None) -> Weights:
+    known = _known_weights(linear)
+    assert known is not None
+    return Weights(*known, None if prefetched is None else _weights(prefetched).matrix)
 
 
 def _padded(x: Array) -> Array:

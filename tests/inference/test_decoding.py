@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from jaxattn import GPTConfig, KVCache
 from jaxattn.inference.decoding import decode_token
+from jaxattn.model.quantized import quantized, with_coded
 from jaxattn.model.weights import abstract_model, is_norm, named_weights, with_weights
 from tests.kernels.conftest import hopper  # noqa: F401
 
@@ -59,6 +61,8 @@ def random_model(config, dtype, **options):
 
 def plain(model, dtype, **options):
     twin = abstract_model(model.config, dtype=dtype, param_dtype=dtype, implementation="xla", **options)
+    layers = {".".join(map(str, (*path, "weight"))): layer for path, layer in nnx.iter_modules(model)}
+    twin = with_coded(twin, {name: x.coded for name, x in layers.items() if hasattr(x, "coded")})
     types = named_weights(twin)
     return with_weights(twin, {name: x.astype(types[name].dtype) for name, x in named_weights(model).items()})
 
@@ -92,8 +96,9 @@ def kernels(model, batch=1):
     return sum(name in ("project_heads", "add_to_stream", "activate", "logits") for name in names)
 
 
-def check(config, dtype, lengths, active, expected_kernels, **options):
+def check(config, dtype, lengths, active, expected_kernels, scheme=None, **options):
     model = random_model(config, dtype, **options)
+    model = quantized(model, scheme) if scheme else model
     assert kernels(model, len(lengths)) == expected_kernels
     tokens, keys, values, lengths, active = arguments = operands(model, lengths, active)
     wide = jax.tree.map(lambda x: x.astype(np.float32), (keys, values))
@@ -139,6 +144,17 @@ class TestSmall:
     def test_experts_for_a_few_rows(self, lengths, changes, expected_kernels):
         config = llama(num_layers=1, num_experts=16, **changes)
         check(config, jnp.bfloat16, lengths, [True] * len(lengths), expected_kernels)
+
+    @pytest.mark.parametrize(
+        ("scheme", "changes", "expected_kernels"),
+        [
+            pytest.param("int4", {"num_experts": 8, "expert_width": 128}, 6, marks=pytest.mark.slow),
+            pytest.param("fp8", {"head_dim": 128, "qkv_bias": True}, 5, marks=pytest.mark.exhaustive),
+        ],
+    )
+    def test_quantised_layers(self, scheme, changes, expected_kernels):
+        config = llama(num_layers=1, vocab_size=64, tie_embeddings=False, **changes)
+        check(config, jnp.bfloat16, [5], [True], expected_kernels, scheme)
 
     @pytest.mark.slow
     def test_gpt2_in_float16_leaves_an_odd_vocabulary_to_xla(self):
@@ -189,3 +205,19 @@ def test_real_sizes_are_right_and_repeat_their_bits(name, dtype, batch, expected
     step = jax.jit(token_step)
     for _ in range(20):
         np.testing.assert_array_equal(step(model, *arguments)[0], logits)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    ("name", "scheme", "dtype", "batch", "expected_kernels"),
+    [
+        ("qwen", "int4", jnp.bfloat16, 3, 9),
+        ("qwen", "fp8", jnp.float16, 16, 9),
+        ("smollm2", "int8", jnp.bfloat16, 32, 9),
+        ("smollm2", "int4", jnp.float16, 1, 9),
+        ("experts", "int4", jnp.bfloat16, 2, 6),
+    ],
+)
+def test_real_sizes_quantised(name, scheme, dtype, batch, expected_kernels):
+    check(REAL[name], dtype, np.arange(batch) % 16, [True] * batch, expected_kernels, scheme)

@@ -21,7 +21,7 @@ from pallas_kernels.common.masking import Index
 from pallas_kernels.matmul.matvec import strips
 from pallas_kernels.matmul.matvec.product import Product, Rows, Weights
 from pallas_kernels.matmul.matvec.strips import STRIP, Strips
-from pallas_kernels.matmul.matvec.tiles import UNIT, choose_tiles
+from pallas_kernels.matmul.matvec.tiles import UNIT, Matrix, choose_tiles
 from pallas_kernels.mosaic.refs import Ref, store_directly
 
 HEAD_SIZES = (64, 128)
@@ -49,7 +49,7 @@ class Setting:
         experts_along: int = 0,
     ) -> Product:
         tiles = choose_tiles(
-            len(x.values), weights.shape(experts_along), outputs, self.hardware, weights.matrix.shape[-1]
+            len(x.values), weights.shape(experts_along), outputs, self.hardware, weights.matrix
         )
         return Product(name=name, tiles=tiles, eps=self.eps, halves=halves, experts_along=experts_along)
 
@@ -64,7 +64,7 @@ class Heads(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames="setting")
-def logits(x: Rows, matrix: jax.Array, setting: Setting) -> jax.Array:
+def logits(x: Rows, matrix: Matrix, setting: Setting) -> jax.Array:
     """float32 [rows, outputs], with the outputs padded to a multiple of 64."""
     weights = Weights(matrix)
     product = setting.product("matvec_logits", x, weights, UNIT)

@@ -20,10 +20,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common.masking import Index
-from pallas_kernels.matmul.matvec import strips
+from pallas_kernels.common.masking import Index, divide
+from pallas_kernels.matmul.matvec import quantized, strips
 from pallas_kernels.matmul.matvec.strips import STRIP, Strips
-from pallas_kernels.matmul.matvec.tiles import PREFETCH_BYTES, ROW_TILE, UNIT, Tiles
+from pallas_kernels.matmul.matvec.tiles import PREFETCH_BYTES, ROW_TILE, UNIT, Matrix, Tiles
+from pallas_kernels.matmul.quantized import Quantized
+from pallas_kernels.mosaic import fragments
 from pallas_kernels.mosaic.refs import Ref, swizzled
 
 _MAX_BOX = 256  # of one TMA request, along each axis
@@ -35,14 +37,14 @@ class Rows(NamedTuple):
     With `squares`, it is an RMSNorm that is not yet divided: the product divides its results instead.
     """
 
-    values: jax.Array  # [rows, columns], in the weight's dtype
+    values: jax.Array  # [rows, columns], in 16 bits
     squares: jax.Array | None = None  # float32 [padded rows, 32n]: sums of squares, one for 64 columns
 
 
 class Weights(NamedTuple):
-    matrix: jax.Array  # [outputs, columns]
+    matrix: Matrix  # [outputs, columns]
     bias: jax.Array | None = None
-    prefetched: jax.Array | None = None  # the next product's matrix, which is only prefetched
+    prefetched: Matrix | None = None  # the next product's matrix, which is only prefetched
     experts: jax.Array | None = None  # int32 [n]: `matrix` is [all experts, ...], and these count
 
     def shape(self, along: int) -> tuple[int, ...]:
@@ -69,12 +71,16 @@ class Product:
     def __call__(
         self, x: Rows, weights: Weights, epilogue: Epilogue, operands: Any, out_type: Any, scratch: Any = ()
     ) -> Any:
-        tiles, dtype = self.tiles, weights.matrix.dtype
+        tiles, dtype, matrix = self.tiles, x.values.dtype, weights.matrix
+        width, line = tiles.chunk, 128
+        if isinstance(matrix, Quantized):
+            width, line = tiles.chunk // matrix.codes_an_element, quantized.line_bytes(matrix, tiles.chunk)
+        weights = weights._replace(prefetched=_stored(weights.prefetched))
         if len(x.values) > ROW_TILE:  # TMA pads only what is less than one tile
             x = x._replace(values=jnp.pad(x.values, ((0, tiles.rows - len(x.values)), (0, 0))))
         partials = (tiles.split - 1, tiles.outputs, tiles.rows)
         shared = _Shared(
-            weights=swizzled((tiles.stages, tiles.outputs, tiles.chunk), dtype),
+            weights=swizzled((tiles.stages, tiles.outputs, width), _stored(matrix).dtype, line),
             x=swizzled((tiles.stages, tiles.rows, tiles.chunk), dtype),
             partials=swizzled(partials, jnp.float32, 32) if tiles.split > 1 else None,
             transposed=swizzled((tiles.rows, tiles.outputs), jnp.float32),
@@ -126,14 +132,14 @@ class _Program:
             slot, tile = (f(tile, np.int32(outputs // self.tiles.outputs)) for f in (lax.div, lax.rem))
             self.experts = [weights.experts[slot]]
         elif weights.experts is not None:
-            slots = (lax.div(self.first_column(step), np.int32(columns)) for step in range(self.tiles.steps))
+            slots = (divide(self.first_column(step), columns) for step in range(self.tiles.steps))
             self.experts = [weights.experts[slot] for slot in slots]
         offsets = (0, outputs // 2) if product.halves else (0,)
         self.first_rows = [offset + tile * self.height for offset in offsets]
 
     def first_column(self, step: Index) -> Index:
         """A cluster's programs interleave their columns, so their first loads lie in the first columns."""
-        return (step * self.tiles.split + self.part) * np.int32(self.tiles.chunk)
+        return (step * self.tiles.split + self.part) * self.tiles.chunk
 
     def run(self, start_epilogue: Callable[[], Callable[[Strips], None]]) -> None:
         tiles = self.tiles
@@ -142,7 +148,10 @@ class _Program:
         squares = None if self.x.squares is None else strips.load(self.x.squares)
         bias = self.load_bias()
         finish = start_epilogue()
-        mine = pl.run_scoped(self.multiply, plgpu.ACC((tiles.outputs, tiles.rows), jnp.float32))
+        if isinstance(self.weights.matrix, Quantized):
+            mine = self.multiply_codes()
+        else:
+            mine = pl.run_scoped(self.multiply, plgpu.ACC((tiles.outputs, tiles.rows), jnp.float32))
         if self.weights.prefetched is not None:
             self.prefetch(self.weights.prefetched)
 
@@ -160,18 +169,22 @@ class _Program:
         else:
             lax.cond(self.part == 0, run_epilogue, lambda: self.send(mine))
 
+    def locate(self, step: Index) -> tuple[tuple[Index, ...], Index]:
+        """A step's expert, if there are any, and its first column in that matrix."""
+        if not self.experts:
+            return (), self.first_column(step)
+        expert = self.experts[0]
+        for later, its in enumerate(self.experts[1:], 1):
+            expert = jnp.where(step == later, its, expert)
+        first, columns = self.first_column(step), self.weights.matrix.shape[2]
+        return (expert,), first - divide(first, columns) * columns
+
     def load(self, step: Index, stage: Index) -> None:
-        tiles, shared = self.tiles, self.shared
-        matrix, start = self.weights.matrix, self.first_column(step)
-        own = columns = pl.ds(start, tiles.chunk)
-        if self.experts:
-            expert = self.experts[0]
-            for later, its in enumerate(self.experts[1:], 1):
-                expert = jnp.where(step == later, its, expert)
-            within = pl.multiple_of(lax.rem(start, np.int32(matrix.shape[2])), tiles.chunk)
-            matrix, own = matrix.at[expert], pl.ds(within, tiles.chunk)
+        tiles, shared, (expert, start) = self.tiles, self.shared, self.locate(step)
+        width, columns = shared.weights.shape[2], pl.ds(self.first_column(step), tiles.chunk)
+        own = pl.ds(divide(start, tiles.chunk) * width, width)
         for half, first in enumerate(self.first_rows):
-            source = matrix.at[pl.ds(first, self.height), own]
+            source = _stored(self.weights.matrix).at[*expert, pl.ds(first, self.height), own]
             target = shared.weights.at[stage, pl.ds(half * self.height, self.height)]
             plgpu.copy_gmem_to_smem(source, target, shared.full.at[stage])
         # TMA gives zeros for absent rows. The start is traced, or the slice would be refused as too long.
@@ -183,29 +196,51 @@ class _Program:
             return None
         return [b for first in self.first_rows for b in strips.load_vector(bias, first, self.height)]
 
-    def multiply(self, acc: Ref) -> jax.Array:
+    def for_each_step[T](self, work: Callable[[Index, Ref, Ref, T], T], state: T) -> T:
+        """`work` takes the step, its weights and its part of the input, and is then done with them."""
         tiles, shared = self.tiles, self.shared
 
-        def one_step(step: Index, *, refill: bool) -> None:
+        def one_step(step: Index, state: T, *, refill: bool) -> T:
             stage = lax.rem(step, np.int32(tiles.stages))
             plgpu.barrier_wait(shared.full.at[stage])
-            plgpu.wgmma(acc, shared.weights.at[stage], shared.x.at[stage].T)
-            plgpu.wgmma_wait(0)
+            state = work(step, shared.weights.at[stage], shared.x.at[stage], state)
             if refill:
                 strips.sync_warps()
                 self.load(step + tiles.stages, stage)
+            return state
 
-        refills = np.int32(tiles.steps - tiles.stages)
-        if refills:
-            pl.loop(np.int32(0), refills)(functools.partial(one_step, refill=True))
-        pl.loop(refills, np.int32(tiles.steps))(functools.partial(one_step, refill=False))
+        if refills := np.int32(tiles.steps - tiles.stages):
+            state = lax.fori_loop(np.int32(0), refills, functools.partial(one_step, refill=True), state)
+        return lax.fori_loop(refills, np.int32(tiles.steps), functools.partial(one_step, refill=False), state)
+
+    def multiply(self, acc: Ref) -> jax.Array:
+        def work(_: Index, weights: Ref, x: Ref, __: None) -> None:
+            plgpu.wgmma(acc, weights, x.T)
+            plgpu.wgmma_wait(0)
+
+        self.for_each_step(work, None)
         return acc[...]
+
+    def multiply_codes(self) -> jax.Array:
+        tiles, matrix = self.tiles, self.weights.matrix
+        rows = [first + i for first in self.first_rows for i in range(0, self.height, UNIT)]
+
+        def factors(step: Index) -> Any:
+            expert, first = self.locate(step)
+            return quantized.load_factors(matrix, expert, rows, first, tiles.chunk)
+
+        def work(step: Index, codes: Ref, x: Ref, state: Any) -> Any:
+            following, (totals, own) = factors(jnp.minimum(step + 1, np.int32(tiles.steps - 1))), state
+            return quantized.add_step(totals, matrix, codes, x, own), following
+
+        start = [fragments.zeros(UNIT, tiles.rows)] * len(rows), factors(0)
+        return jnp.concatenate(self.for_each_step(work, start)[0])
 
     def prefetch(self, matrix: Ref) -> None:
         (outputs, columns), tiles = matrix.shape, self.tiles
         height = min(pl.cdiv(outputs, tiles.count * tiles.split), _MAX_BOX)
         rows = pl.ds((self.tile * tiles.split + self.part) * height, height)
-        wanted = min(max(round(PREFETCH_BYTES / (2 * outputs * UNIT)), 1) * UNIT, columns)
+        wanted = min(max(round(PREFETCH_BYTES / (matrix.dtype.itemsize * outputs * UNIT)), 1) * UNIT, columns)
         width = min(wanted, _MAX_BOX)
         for box in range(wanted // width):
             plgpu.async_prefetch(matrix.at[rows, pl.ds(box * width, width)])
@@ -231,3 +266,7 @@ class _Program:
         index = plgpu.broadcasted_iota(jnp.int32, squares[0].shape, 1, layout=strips.LAYOUT)
         written = [jnp.where(index < columns // UNIT - n * STRIP, x, 0.0) for n, x in enumerate(squares)]
         return strips.each_column(lax.rsqrt(strips.row_sums(written) * (1 / columns) + self.product.eps))
+
+
+def _stored(matrix: Any) -> Any:
+    return matrix.codes if isinstance(matrix, Quantized) else matrix

@@ -59,5 +59,5 @@ def pack[A: (np.ndarray, jax.Array)](codes: A) -> A:
 
 def unpack[A: (np.ndarray, jax.Array)](packed: A) -> A:
     strips = packed.reshape(*packed.shape[:-1], -1, 1, BLOCK // 4)
-    shifts = np.arange(0, 16, 4, dtype=np.uint16).reshape(*[1] * packed.ndim, 4, 1)
+    shifts = packed.__array_namespace__().arange(0, 16, 4, dtype=np.uint16).reshape(*[1] * packed.ndim, 4, 1)
     return (strips >> shifts & 15).reshape(*packed.shape[:-1], -1)
