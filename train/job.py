@@ -221,15 +221,16 @@ def _attention_plan(
     """What dispatch picks for the first layer's attention, on one device's shard of a micro-batch."""
     data, context = mesh.devices.shape
     shard = (config.micro_batch_size // data, length // context)
-    query, key = (
-        jax.ShapeDtypeStruct((*shard, heads, shape.head_size), dtype)
-        for heads in (shape.num_heads, shape.kv_heads)
+    heads, size = shape.kv_heads_of(0), shape.head_size_of(0)
+    query, key, value = (
+        jax.ShapeDtypeStruct((*shard, *own), dtype)
+        for own in ((shape.num_heads, size), (heads, size), (heads, shape.value_size_of(0)))
     )
     window, rate = shape.window_of(0), shape.attention_dropout_rate
     return explain(
         query,
         key,
-        key,
+        value,
         is_causal=True,
         local_window_size=None if window is None else (window - 1, 0),
         segment_ids=jax.ShapeDtypeStruct(shard, jnp.int32) if config.pack_documents else None,
