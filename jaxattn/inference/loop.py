@@ -159,6 +159,6 @@ def rounds(
             yield np.asarray(pending)[:steps]
         if is_streamed:  # the reader's time counts too, so the device stays close to a slow one
             before, clock = clock, time.perf_counter()
-            size = max(min(int(steps * STREAM_SECONDS / (clock - before + 1e-9)), 2 * size, ROUND), 1)
+            size = min(1 + int(steps * STREAM_SECONDS / (clock - before + 1e-9)), 2 * size, ROUND)
         pending, steps, first = following, end - first, end
     yield np.asarray(pending)[:steps]

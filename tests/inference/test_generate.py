@@ -144,7 +144,7 @@ def test_stream_yields_generates_columns_until_the_last_row_ends():
     np.testing.assert_array_equal(np.stack(columns, 1), whole.tokens[:, : whole.lengths.max()], strict=True)
 
 
-@pytest.mark.parametrize(("seconds", "sizes"), [(1.0, [1] * 19), (0.003, [1, 2, 3, 6, 7])])
+@pytest.mark.parametrize(("seconds", "sizes"), [(1.0, [1] * 19), (0.0035, [1, 2, 3, 6, 7])])
 def test_a_streams_rounds_follow_its_pace_and_change_no_token(monkeypatch, seconds, sizes):
     wanted, rounds, run_round = generate(max_new_tokens=20, **SAMPLED).tokens, [], loop.run_round
 
