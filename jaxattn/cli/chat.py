@@ -5,12 +5,12 @@ from typing import Annotated
 
 import tyro
 
-from jaxattn.cli.options import ModelOptions, SamplingOptions, with_texts_attached
+from jaxattn.cli.options import EngineOptions, SamplingOptions, with_texts_attached
 from jaxattn.utils.parsing import parse
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments(SamplingOptions, ModelOptions):
+class Arguments(SamplingOptions, EngineOptions):
     """Talk with a chat model. Each line of stdin is a message. Ctrl-C stops an answer, /clear starts a new
     conversation, and Ctrl-D leaves. The model's generation_config.json gives the defaults of sampling."""
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from jaxattn.cli.drafts import check_draft_flags, open_draft
 from jaxattn.cli.generation import chosen_sampling, generation_config, loaded, open_model, write
 from jaxattn.engine.engine import Engine
 from jaxattn.engine.interrupts import holding_ctrl_c
@@ -28,12 +29,14 @@ def converse(arguments: "Arguments") -> None:
     sampling_settings([], **arguments.sampling_flags())
     if arguments.max_new_tokens is not None:
         checks.whole_number("--max-new-tokens", arguments.max_new_tokens, 1)
+    check_draft_flags(arguments)
     source, tokenizer = open_model(arguments)
+    load_draft = open_draft(arguments, source, tokenizer)
     sampling = chosen_sampling(arguments, generation_config(source))
     opening = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])
     with loaded(source, arguments) as model:
-        engine = Engine(model, max_requests=1, vocab_size=tokenizer.vocab_size)
+        engine = Engine(model, max_requests=1, vocab_size=tokenizer.vocab_size, **load_draft())
         messages, is_typed = opening, sys.stdin.isatty()
         for line in _typed_lines() if is_typed else _piped_lines():
             if line.strip() == _CLEAR:

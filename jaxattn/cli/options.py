@@ -26,6 +26,14 @@ class ModelOptions:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineOptions(ModelOptions):
+    draft: Annotated[str | None, tyro.conf.arg(metavar="ngram|SOURCE")] = None
+    """Speculative decoding, from the text's own n-grams or from a small model with the same tokenizer."""
+    draft_tokens: Annotated[int | None, tyro.conf.arg(metavar="N")] = None
+    """The most tokens of one draft; by default 7 from n-grams, and 3 from a model."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class SamplingOptions:
     temperature: Annotated[float | None, tyro.conf.arg(metavar="T")] = None
     """0 takes the likeliest token; above 0, tokens are sampled. By default the model's, or else 0."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
-from jaxattn.cli.options import ModelOptions
+from jaxattn.cli.options import EngineOptions
 from jaxattn.errors import InputError
 from jaxattn.utils.extras import require
 from jaxattn.utils.parsing import parse
@@ -21,7 +21,7 @@ KEY_VARIABLE = "JAXATTN_API_KEY"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments(ModelOptions):
+class Arguments(EngineOptions):
     """Serve a model over OpenAI's API. If JAXATTN_API_KEY is set, clients must send that key. SIGTERM or
     Ctrl-C lets running requests finish, and a second one does not wait for them."""
 
@@ -49,15 +49,18 @@ def main(argv: list[str]) -> None:
         require(module, needed_by="jaxattn serve", extra="serve")
 
     # These import JAX, which --help should not wait for.
+    from jaxattn.cli.drafts import check_draft_flags, open_draft
     from jaxattn.cli.generation import generation_config, loaded, open_model
     from jaxattn.server.running import is_local, listen, serving
 
+    check_draft_flags(arguments)
     with listen(arguments.host, arguments.port) as listener:  # before the model, which may take minutes
         if api_key is None and not is_local(listener):
             note(
                 f"Warning: whoever reaches this port can use the model. Set {KEY_VARIABLE} to require a key."
             )
         source, tokenizer = open_model(arguments)
+        load_draft = open_draft(arguments, source, tokenizer)
         name, sampling = arguments.name or arguments.source, generation_config(source).stated_sampling()
         note("Loading the model and compiling.")
         with (
@@ -72,6 +75,7 @@ def main(argv: list[str]) -> None:
                 max_requests=arguments.max_requests,
                 max_queue=arguments.max_queue,
                 cache_tokens=arguments.cache_tokens,
+                **load_draft(),
             ) as server,
         ):
             _stop_at_signals(server)

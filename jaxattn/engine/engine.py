@@ -4,18 +4,20 @@ import collections
 import logging
 import signal
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxattn.engine.drafts import DraftModel, NGrams, check_vocabulary, checked_draft_tokens
 from jaxattn.engine.interrupts import holding_ctrl_c
 from jaxattn.engine.pages import PagePool
 from jaxattn.engine.programs import MOST_LIKELIEST
-from jaxattn.engine.request import FinishReason, Request, Settings
+from jaxattn.engine.request import ON_DEVICE, FinishReason, Request, Settings
 from jaxattn.engine.runner import Runner, Scored, Sent
-from jaxattn.engine.scheduler import Scheduler
-from jaxattn.engine.sizes import choose_sizes, device_of
+from jaxattn.engine.scheduler import Scheduler, Step
+from jaxattn.engine.sizes import choose_sizes, device_of, draft_sizes
+from jaxattn.engine.speculation import Drafter, Speculator
 from jaxattn.errors import InputError
 from jaxattn.inference import checks
 from jaxattn.inference.generation import Prompts, check_room
@@ -41,6 +43,8 @@ class Stats(NamedTuple):
     pages: int
     free_pages: int
     preemptions: int
+    drafted: int
+    accepted: int
 
 
 class Engine:
@@ -57,6 +61,9 @@ class Engine:
         step_tokens: The most tokens of a step. Fewer shorten the pauses that a new prompt causes the others.
         page_size: The tokens of a page, a multiple of 16. Prefixes are shared in whole pages.
         vocab_size: The tokenizer's. Ids from there on only pad the model's, and are never chosen.
+        draft: For speculative decoding: "ngram" guesses from a request's own text, or pass a small GPT with
+            the same tokenizer. The tokens stay those of `model`.
+        draft_tokens: The most guesses for a request in a step. By default 7, or 3 from a GPT.
     """
 
     def __init__(
@@ -68,18 +75,36 @@ class Engine:
         step_tokens: int | None = None,
         page_size: int = 16,
         vocab_size: int | None = None,
+        draft: GPT | Literal["ngram"] | None = None,
+        draft_tokens: int | None = None,
     ) -> None:
         checks.check_model(model)
         checks.refuse_traced("model", model)
         device, self.config = device_of(model), model.config
-        sizes = choose_sizes(model, device, max_requests, cache_tokens, step_tokens, page_size, vocab_size)
+        draft_tokens, small = (
+            checked_draft_tokens(draft, draft_tokens),
+            draft if isinstance(draft, GPT) else None,
+        )
+        sizes = choose_sizes(
+            model, device, max_requests, cache_tokens, step_tokens, page_size, vocab_size, small, draft_tokens
+        )
+        drafter: Drafter = NGrams()
+        if small is not None:
+            check_vocabulary(model.config, small.config, vocab_size)
+            drafter = DraftModel(
+                Engine(small, **draft_sizes(model, small, device, sizes, cache_tokens)), sizes.page_size
+            )
         self.max_length = min(model.config.context_length, sizes.most_pages * sizes.page_size)
         """The most tokens of a prompt and its answer together."""
         self._runner = Runner(model, sizes, device)
         limits = {"slots": sizes.slots, "budget": sizes.tokens[-1], "most_chunks": sizes.most_chunks}
         pools, switch = [PagePool(*pool) for pool in sizes.pools], model.config.rope_switch
         self._scheduler = Scheduler(pools, page_size=sizes.page_size, switch=switch, **limits)
+        self._speculator = (
+            Speculator(drafter, self._scheduler, draft_tokens, sizes.draft_rows) if draft_tokens else None
+        )
         self._in_flight: Sent | None = None
+        self._accepted = 0
 
     def generate(
         self,
@@ -191,12 +216,23 @@ class Engine:
     def stats(self) -> Stats:
         scheduler = self._scheduler
         pages, free = sum(x.size for x in scheduler.pools), sum(x.free for x in scheduler.pools)
-        return Stats(len(scheduler.running), len(scheduler.waiting), pages, free, scheduler.preemptions)
+        counts = scheduler.preemptions, self._speculator.drafted if self._speculator else 0, self._accepted
+        return Stats(len(scheduler.running), len(scheduler.waiting), pages, free, *counts)
 
     def step(self) -> list[Request]:
-        """Send the next step, and then wait for the one before. Returns those that got a token or ended."""
-        step = self._scheduler.schedule()
-        sent, self._in_flight = self._in_flight, self._runner.send(step) if step.work else None
+        """Send the next step, and then wait for the one before. Returns those that got tokens or ended."""
+        if self._speculator is not None and self._speculator.must_wait():
+            progressed = self._receive(self._in_flight)
+            self._send(self._speculator.schedule())
+            return progressed
+        sent = self._in_flight
+        self._send(self._scheduler.schedule())
+        return self._receive(sent)
+
+    def _send(self, step: Step) -> None:
+        self._in_flight = self._runner.send(step) if step.work else None
+
+    def _receive(self, sent: Sent | None) -> list[Request]:
         if sent is None:
             return []
         for scored in sent.scored:
@@ -210,8 +246,13 @@ class Engine:
         ):
             if (request := work.request).attempt != work.attempt:
                 continue
+            if work.guess != ON_DEVICE:  # a failure here comes again in the next step, with no draft
+                if token != NOT_FINITE and self._scheduler.accept(work):
+                    request.logprobs.append(logprob)
+                    self._scheduler.record(request, token)
+                    self._accepted += 1
+                continue
             if token == NOT_FINITE:
-                del request.top_logprobs[len(request.logprobs) :]
                 self._scheduler.fail(request)
                 if request.finish_reason is None:  # it starts again
                     continue
@@ -220,6 +261,9 @@ class Engine:
                     request.logprobs.append(logprob)
                 self._scheduler.record(request, token)
             progressed.append(request)
+        for scored in sent.scored:  # those of a failure, and those after a wrong draft or the end
+            for request in {work.request for work, _ in scored.rows}:
+                del request.top_logprobs[len(request.logprobs) :]
         return progressed
 
 

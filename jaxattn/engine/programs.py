@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.attention.paged import Requests, attend_pages
 from jaxattn.engine.pages import pages_behind
+from jaxattn.engine.request import ON_DEVICE
 from jaxattn.inference.cache import KeysAndValues
 from jaxattn.inference.decoding import FusedStep
 from jaxattn.inference.loop import NOT_FINITE
@@ -19,8 +20,6 @@ from jaxattn.model.backends import AttentionBackend, Heads
 from jaxattn.model.gpt import GPT
 from jaxattn.model.weights import FlatModel
 
-ON_DEVICE = -1
-"""In place of a token that the step before is still choosing."""
 MOST_LIKELIEST = 20
 
 
@@ -177,22 +176,33 @@ def choose(
     logits: Logits,
     newest: Int[Array, "slots"],
     habits: Habits,
-    slots: Int[Array, "rows"],
+    rows: Int[Array, "2 rows"],
     choices: Choices,
     *,
     vocab_size: int,
+    has_drafts: bool,
 ) -> tuple[Chosen, Habits]:
-    """Each row's token under all of its settings."""
+    """Each row's token under all of its settings. `rows` has each one's slot and `Work.guess`."""
+    slots, guesses = rows
     own = jax.tree.map(
         lambda x: jnp.where(choices.has_habits, x.at[slots].get(mode="clip"), x.dtype.type(0)), habits
     )
+    if has_drafts:  # a row's penalties count the drafts that it `follows`, its own included
+        follows = jnp.tril((slots[:, None] == slots) & (guesses != ON_DEVICE))
+        own = own._replace(
+            counts=own.counts.at[jnp.arange(len(slots))[:, None], guesses].add(2 * follows.astype(jnp.int32))
+        )
     counts, scores = (own.counts >> 1).astype(jnp.float32), _known(logits.raw, vocab_size)
     scores = penalised(scores, own.counts > 0, choices.sampling.repetition_penalty) + own.bias
     scores -= counts * choices.frequency_penalty + jnp.minimum(counts, 1) * choices.presence_penalty
     scores = jnp.where(own.is_eos & (choices.index < choices.min_new_tokens), -jnp.inf, scores)
     token = sample(scores, choices.sampling, choices.index)
-    habits = habits._replace(counts=jnp.asarray(habits.counts).at[slots, token].add(2, mode="drop"))
-    return _chosen(token, logits, newest, slots), habits
+    chosen = _chosen(token, logits, newest, slots)
+    is_kept = chosen.result[0] != NOT_FINITE
+    if has_drafts:
+        is_kept &= ~(follows & (guesses != jnp.roll(chosen.result[0], 1))).any(1)
+    counts = jnp.asarray(habits.counts).at[slots, token].add(2 * is_kept.astype(jnp.int32), mode="drop")
+    return chosen, habits._replace(counts=counts)
 
 
 def score(

@@ -3,6 +3,9 @@
 import dataclasses
 from typing import Any, Literal
 
+ON_DEVICE = -1
+"""In place of a token that the step before is still choosing."""
+
 type FinishReason = Literal["stop", "length", "error", "cancelled"]
 type Likeliest = list[tuple[int, float]]  # tokens and their log-probabilities, the likeliest first
 
@@ -55,6 +58,12 @@ class Request:
     has_shared: bool = False
     has_run: bool = False
     attempt: int = 0  # what an earlier one still brings is dropped
+
+    # Speculation's own.
+    misses: int = 0  # tries in a row that gained nothing
+    resumes: int = 0  # the step at which its pause ends
+    text: str = ""  # its tokens as characters
+    shadow: "Request | None" = None  # what the draft model last made of it
 
     @property
     def output(self) -> list[int]:

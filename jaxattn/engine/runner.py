@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.engine import programs
-from jaxattn.engine.programs import ON_DEVICE, Cache, Choices, Habits, Logits, Pool
-from jaxattn.engine.request import Request
+from jaxattn.engine.programs import Cache, Choices, Habits, Logits, Pool
+from jaxattn.engine.request import ON_DEVICE, Request
 from jaxattn.engine.scheduler import Step, Work
 from jaxattn.inference.cache import cache_types
 from jaxattn.inference.loop import COMPILER_OPTIONS
@@ -34,9 +34,10 @@ class Sizes:
     vocab_size: int
     most_chunks: int
     rows: list[int]
-    """The buckets of a step with one token a request, ascending, up to `slots`."""
+    """The buckets of a step with one token a row, ascending. They hold `slots` and `draft_rows`."""
     tokens: list[int]
     """Those of any other step. The last is the budget."""
+    draft_rows: int  # the most of a step with drafted tokens, or 0
 
 
 class Scored(NamedTuple):
@@ -134,10 +135,7 @@ class Runner:
     def _decode(self, work: list[Work], slots: list[Any]) -> tuple[jax.Array, Logits, jax.Array]:
         """For single tokens that all sample. Also returns the likeliest tokens."""
         sizes, (requests, positions, *_) = self._sizes, zip(*work, strict=True)
-        ids = [
-            x.tokens[at] if at < len(x.tokens) else ON_DEVICE
-            for x, at in zip(requests, positions, strict=True)
-        ]
+        ids = [x.tokens[at] if at < len(x.tokens) else guess for x, at, _, _, _, guess in work]
         pages = [_pages_written(work, pool, sizes.page_size) for pool in range(len(sizes.pools))]
         is_long = [x.is_long for x in requests] if self._has_longrope else []
         bucket = _bucket(sizes.rows, len(work))
@@ -150,12 +148,12 @@ class Runner:
     def _forward(self, work: list[Work], ends: list[int]) -> jax.Array:
         """`ends` has where each request's tokens end."""
         sizes, ids = self._sizes, []
-        for request, start, size, _, _ in work:
+        for request, start, size, _, _, _ in work:
             if size == 1:
                 ids.append(request.tokens[start] if start < len(request.tokens) else ON_DEVICE)
             else:
                 ids += request.tokens[start : start + size]
-        requests, *columns, _, _ = zip(*work, strict=True)
+        requests, *columns, _, _, _ = zip(*work, strict=True)
         slots, starts, counts = np.array([[x.slot for x in requests], *columns], np.int32)
         bucket = _bucket(sizes.tokens, len(ids))
         positions = np.arange(len(ids)) + np.repeat(starts + counts - ends, counts)
@@ -171,8 +169,9 @@ class Runner:
 
     def _choose(self, logits: Logits, sampled: list[Work], slots: list[Any]) -> jax.Array:
         bucket = len(logits.raw)
-        (rows,) = _padded([slots], bucket, (self._sizes.slots,))
-        choices = jax.tree.map(lambda x: x[rows], self._choices)
+        guesses = [x.guess for x in sampled] if bucket <= self._sizes.draft_rows else []
+        rows = _padded([slots, guesses], bucket, (self._sizes.slots, ON_DEVICE))
+        choices = jax.tree.map(lambda x: x[rows[0]], self._choices)
         choices.index[: len(sampled), 0] = [x.start + x.size - x.request.prompt_length for x in sampled]
         arguments = logits, self._newest, self._habits, rows, choices
         (result, self._newest), self._habits = self._programs["choose", bucket](*arguments)
@@ -220,20 +219,19 @@ class Runner:
                 hidden, _ = add(("forward", size), programs.forward, (1,), *state, *inputs, **static)
             for size in reversed(sizes.rows):
                 rows = integers((4 + len(sizes.pools), size))
-                add(("decode", size), programs.decode, (1, 2), *state, rows, **layout, **vocab)
-                logits, _ = add(
-                    ("head", size), programs.head, (2,), model, hidden, self._newest, rows[:2], **vocab
+                _, _, logits, _ = add(
+                    ("decode", size), programs.decode, (1, 2), *state, rows, **layout, **vocab
                 )
+                if size <= sizes.slots:
+                    add(("head", size), programs.head, (2,), model, hidden, self._newest, rows[:2], **vocab)
                 choices = jax.tree.map(lambda x: x[rows[0]], self._choices)  # noqa: B023
+                arguments = logits, self._newest, self._habits, rows[:2], choices
                 add(
                     ("choose", size),
                     programs.choose,
                     (1, 2),
-                    logits,
-                    self._newest,
-                    self._habits,
-                    rows[0],
-                    choices,
+                    *arguments,
+                    has_drafts=size <= sizes.draft_rows,
                     **vocab,
                 )
             add("score", programs.score, (), model, hidden, integers((2, _SCORED_ROWS)), **vocab)
@@ -246,7 +244,7 @@ class Runner:
 def _pages_written(work: list[Work], pool: int, page_size: int) -> list[int]:
     """The page of each token."""
     pages = []
-    for request, start, size, _, _ in work:
+    for request, start, size, _, _, _ in work:
         if size == 1:
             pages.append(request.pages[pool][start // page_size])
         else:

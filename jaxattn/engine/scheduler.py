@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxattn.engine.pages import PagePool, pages_behind, pages_seen, prefix_key
-from jaxattn.engine.request import FinishReason, Request
+from jaxattn.engine.request import ON_DEVICE, FinishReason, Request
 
 
 class Work(NamedTuple):
@@ -21,6 +21,8 @@ class Work(NamedTuple):
     samples: bool
     """It reaches the request's last token, and so gives the next."""
     attempt: int
+    guess: int = ON_DEVICE
+    """The token at `start`, if it is only drafted."""
 
 
 class Step(NamedTuple):
@@ -82,6 +84,26 @@ class Scheduler:
             if size > 1 or not request.computed % self.page_size:
                 self._publish(request)
         return step
+
+    def reserve(self, request: Request, count: int) -> int:
+        """How many of `count` drafted tokens may follow its scheduled one. They take only free pages."""
+        end = min(request.computed + count, request.prompt_length + request.settings.max_new_tokens - 1)
+        if self.switch and not request.is_long:
+            end = min(end, self.switch)
+        for pool, pages in zip(self.pools, request.pages, strict=True):
+            while len(pages) * self.page_size < end and pool.free:
+                pages.append(pool.take())
+            end = min(end, len(pages) * self.page_size)
+        return max(end - request.computed, 0)
+
+    def accept(self, work: Work) -> bool:
+        """Whether a drafted token was right. If so, the cache keeps it, and `record` must follow."""
+        if (request := work.request).tokens[work.start :] != [work.guess]:
+            return False
+        request.computed, request.pending = work.start + 1, request.pending + 1
+        if not request.computed % self.page_size:
+            self._publish(request)
+        return True
 
     def record(self, request: Request, token: int) -> None:
         """A new token has come back."""

@@ -7,6 +7,7 @@ import jax
 from jaxattn.engine.pages import pages_seen
 from jaxattn.engine.programs import Pool
 from jaxattn.engine.runner import Sizes
+from jaxattn.engine.speculation import MOST_REQUESTS, MOST_ROWS
 from jaxattn.errors import InputError
 from jaxattn.inference import checks
 from jaxattn.inference.cache import cache_types, spare_bytes, token_bytes
@@ -37,6 +38,8 @@ def choose_sizes(
     step_tokens: Any,
     page_size: Any,
     vocab_size: Any,
+    draft: GPT | None = None,
+    draft_tokens: int = 0,
 ) -> Sizes:
     config, on_cpu = model.config, device.platform == "cpu"
     slots = checks.whole_number("max_requests", max_requests, 1, 2**14)
@@ -54,7 +57,7 @@ def choose_sizes(
         # All that running requests can hold, and as many again for prefixes.
         useful = 2 * (slots * pages_seen(1, window, page_size) + -(-budget // page_size))
     if cache_tokens is None:
-        room = _room(model, on_cpu, slots, budget) // page_size
+        room = _room(model, draft, on_cpu, slots, budget) // page_size
         full, windowed = _default_pages(model, room, slots * longest, least, useful)
     else:
         full = -(-checks.whole_number("cache_tokens", cache_tokens, 1, 2**30) // page_size)
@@ -70,6 +73,13 @@ def choose_sizes(
     known = config.vocab_size if vocab_size is None else checks.whole_number("vocab_size", vocab_size, 1)
     # Padding costs a GPU little, since it waits for the weights anyway. A CPU pays for it, and for compiling.
     factor, fewest_rows, fewest_tokens = (8, 2, 32) if on_cpu else (2, 8, 256)
+    rows = {*_buckets(slots, factor, fewest_rows), slots if on_cpu else 1}
+    draft_rows = min(slots * (1 + draft_tokens), MOST_ROWS, budget) if draft_tokens else 0
+    if draft_rows:  # on a CPU, one request's draft should not pay for those of many
+        rows |= {
+            *_buckets(draft_rows, factor, fewest_rows),
+            min(1 + draft_tokens, draft_rows) if on_cpu else 1,
+        }
     return Sizes(
         slots=slots,
         pools=tuple(pools),
@@ -77,9 +87,28 @@ def choose_sizes(
         most_pages=most_pages,
         vocab_size=min(known, config.vocab_size),
         most_chunks=_MOST_CHUNKS,
-        rows=sorted({*_buckets(slots, factor, fewest_rows), *([] if on_cpu else [1])}),
+        rows=sorted(rows),
         tokens=_buckets(budget, factor, fewest_tokens),
+        draft_rows=draft_rows,
     )
+
+
+def draft_sizes(
+    model: GPT, draft: GPT, device: Any, sizes: Sizes, cache_tokens: int | None
+) -> dict[str, Any]:
+    """The arguments of the draft model's engine. Its cache holds as many tokens, if it can use them."""
+    slots, budget = min(sizes.slots, MOST_REQUESTS), sizes.tokens[-1]
+    if cache_tokens is None:
+        cache_tokens = _room(model, draft, device.platform == "cpu", sizes.slots, budget) // token_bytes(
+            model
+        )
+    return {
+        "max_requests": slots,
+        "cache_tokens": min(cache_tokens, slots * (draft.config.context_length + sizes.page_size)),
+        "step_tokens": budget,
+        "page_size": sizes.page_size,
+        "vocab_size": sizes.vocab_size,
+    }
 
 
 def _window(model: GPT, page_size: int) -> int | None:
@@ -105,12 +134,16 @@ def _default_pages(model: GPT, room: int, most: int, least: int, useful: int) ->
     return full, min((room - full * full_bytes) // window_bytes, useful, most)
 
 
-def _room(model: GPT, on_cpu: bool, slots: int, budget: int) -> int:
-    """The cache's bytes."""
+def _room(model: GPT, draft: GPT | None, on_cpu: bool, slots: int, budget: int) -> int:
+    """The bytes of the model's cache. A draft model's is left room for as many tokens."""
     config = model.config
     # A step holds a few arrays of logits, or a few of a block's activations.
     a_step = 4 * max(8 * slots * config.vocab_size, 4 * budget * (config.inner_width + config.width))
-    room = _CPU_CACHE_BYTES if on_cpu else _CACHE_SHARE * (spare_bytes(jax.tree.leaves(model)) - a_step)
+    room = (
+        _CPU_CACHE_BYTES if on_cpu else _CACHE_SHARE * (spare_bytes(jax.tree.leaves((model, draft))) - a_step)
+    )
+    if draft is not None:
+        room *= token_bytes(model) / (token_bytes(model) + token_bytes(draft))
     if room < 256 * token_bytes(model):
         raise InputError(
             "The model leaves no room for a cache on this device. Lower max_requests, or use a smaller one."

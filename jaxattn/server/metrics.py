@@ -36,6 +36,8 @@ class Metrics:
         self.cached_tokens = counter("cached_tokens", "Those of them that the prefix cache held.")
         self.new_tokens = counter("generated_tokens", "Tokens that the engine has made.")
         self.preemptions = counter("preemptions", "Times that a choice had to give up its pages.")
+        self.drafted = counter("drafted_tokens", "Tokens that speculation has put to the model.")
+        self.accepted = counter("accepted_tokens", "Those of them that each saved a step.")
         self.first_token = seconds("time_to_first_token", "From the queue's entry to a choice's first token.")
         self.duration = seconds("request_duration", "From the queue's entry to a request's end.")
         self.step = seconds("step", "A step of the engine, which is the time between tokens.")

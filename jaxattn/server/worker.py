@@ -135,7 +135,7 @@ class Worker:
 
     def _step(self) -> None:
         metrics, due = self.metrics, self._due
-        before, preemptions = time.perf_counter(), self._engine.stats.preemptions
+        before, old = time.perf_counter(), self._engine.stats
         clock = time.thread_time()
         progressed = self._engine.step()
         now, tokens = time.perf_counter(), len(progressed)
@@ -160,8 +160,12 @@ class Worker:
         for job in woken:
             due.pop(job, None)
         metrics.step.observe(now - before)
-        metrics.new_tokens.inc(tokens)
-        metrics.preemptions.inc(self._engine.stats.preemptions - preemptions)
+        new = self._engine.stats
+        metrics.new_tokens.inc(tokens + new.accepted - old.accepted)
+        metrics.preemptions.inc(new.preemptions - old.preemptions)
+        if new.drafted:
+            metrics.drafted.inc(new.drafted - old.drafted)
+            metrics.accepted.inc(new.accepted - old.accepted)
         if woken:
             self._hand_over(woken)
 

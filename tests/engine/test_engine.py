@@ -244,12 +244,13 @@ def test_learned_positions_biases_and_the_default_sizes():
 
 
 @pytest.mark.gpu
-def test_sixteen_bits_on_the_cards_kernels():
+@pytest.mark.parametrize("draft", [None, "ngram"])
+def test_sixteen_bits_on_the_cards_kernels(draft):
     dtype = "bfloat16" if jaxattn.supports_native_bf16() else "float16"
     model = tiny.model(dataclasses.replace(tiny.CONFIG, width=256), dtype)
     prompts = [[7] * 40 + x for x in tiny.prompts(200, 1, 77, *range(2, 30))]
     with warnings.catch_warnings(action="error"):  # no fallback
-        completions = jaxattn.Engine(model, max_requests=16, cache_tokens=640).generate(
+        completions = jaxattn.Engine(model, max_requests=16, cache_tokens=640, draft=draft).generate(
             prompts, max_new_tokens=50
         )
     for prompt, completion in zip(prompts, completions, strict=True):

@@ -1,6 +1,9 @@
 import io
+import json
 import re
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -48,6 +51,21 @@ def expected(engine, questions, count, system=None, **options):
 
 def reports(err):
     return [tuple(map(int, x)) for x in re.findall(r"(\d+) new tokens after (\d+), of which (\d+)", err)]
+
+
+def test_a_draft_reaches_the_engine_only_with_the_same_tokenizer(chat, engine, monkeypatch, tmp_path):
+    made = mock.Mock(return_value=engine)
+    monkeypatch.setattr(conversation, "Engine", made)
+    assert chat("", "--draft", "ngram", "--draft-tokens", 5)[0] == chat("", "--draft", SAMPLE)[0] == 0
+    ngram, model = (call.kwargs for call in made.call_args_list)
+    assert (ngram["draft"], ngram["draft_tokens"], model["draft"].config) == ("ngram", 5, engine.config)
+    path = shutil.copytree(SAMPLE, tmp_path / "other") / "tokenizer.json"
+    words = (tokenizer := json.loads(path.read_bytes()))["model"]["vocab"]
+    words["a"], words["b"] = words["b"], words["a"]
+    path.write_text(json.dumps(tokenizer))
+    code, _, err = chat("", "--draft", path.parent)
+    assert (code, "has another tokenizer" in err) == (2, True)
+    assert "--draft-tokens needs a draft" in chat("", "--draft-tokens", 5)[2]
 
 
 def test_each_line_is_a_turn_that_finds_the_earlier_ones_in_the_cache(chat, engine):

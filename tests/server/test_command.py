@@ -29,7 +29,9 @@ def test_a_busy_port_is_found_before_the_model_is_opened(capsys):
         )
 
 
-@pytest.mark.parametrize(("flag", "value"), [("--port", 70000), ("--max-requests", 0), ("--max-queue", -1)])
+@pytest.mark.parametrize(
+    ("flag", "value"), [("--port", 70000), ("--max-requests", 0), ("--max-queue", -1), ("--draft-tokens", 0)]
+)
 def test_so_is_a_wrong_flag(capsys, flag, value):
     assert f"{flag[2:]} is {value}" in refusal(capsys, flag, value)
 

@@ -12,6 +12,7 @@ import pytest
 
 from jaxattn.engine.request import Request
 from jaxattn.server import running, worker
+from jaxattn.server.running import serving
 from tests.server import served
 from tests.server.served import call, held, metric, pending, until
 
@@ -70,6 +71,26 @@ def test_the_metrics_count_tokens_and_responses(server):
         2,
     ]
     assert metric(server.url, "jaxattn_http_responses_total", status="200") > 0
+
+
+@pytest.mark.exhaustive
+def test_drafts_change_no_answer_and_are_counted(server):
+    body = {
+        "prompt": "Hi",
+        "max_tokens": 40,
+        "temperature": 0,
+        "logit_bias": served.only("ab"),
+        "logprobs": 1,
+    }
+    (wanted,) = call(server.url, body=body)[1]["choices"]
+    with serving(served.model(), served.TOKENIZER, max_requests=1, step_tokens=16, draft="ngram") as drafting:
+        (choice,) = call(drafting.url, body=body)[1]["choices"]
+        until(lambda: served.is_idle(drafting))
+        drafted, accepted, made = (
+            metric(drafting.url, f"jaxattn_{x}_tokens_total") for x in ("drafted", "accepted", "generated")
+        )
+    assert (choice["text"], len(choice["logprobs"]["top_logprobs"]), made) == (wanted["text"], 40, 40)
+    assert drafted >= accepted > 0
 
 
 def test_the_loop_is_woken_only_for_what_it_needs(server, monkeypatch):
