@@ -17,7 +17,7 @@ from jaxattn.attention.sharding import split_mesh
 from jaxattn.errors import InputError
 from jaxattn.hardware import current_hardware
 from jaxattn.ops.derivatives import Operation
-from jaxattn.ops.quantized import widened_for
+from jaxattn.ops.quantized import kernel_for, widened_for
 from pallas_kernels.common.contract import Hardware
 from pallas_kernels.common.varying import vary_together
 from pallas_kernels.matmul import grouped
@@ -44,6 +44,7 @@ class _Form(NamedTuple):
     transposed: bool
     tokens: Tokens
     precision: str | None  # a backward is traced outside the caller's context
+    unpacks: bool  # whether the kernel for quantised weights takes the place of `family`
 
 
 def grouped_matmul(
@@ -106,33 +107,41 @@ def grouped_product(
 
     `transposed` weights are [groups, n, k].
     """
+    unpacks = False
     if isinstance(weights, Quantized):
-        x, weights = widened_for(x, jax.lax.stop_gradient(weights), x.dtype)
-    hardware = current_hardware(x, weights)
-    is_split = any(split_mesh(a, kind) for a in (x, weights) for kind in (AxisType.Auto, AxisType.Explicit))
+        weights = jax.lax.stop_gradient(weights)
+        rows = len(groups.tokens) if tokens == "in" and groups.tokens is not None else len(x)
+        is_free = dispatch.Request.of(implementation).implementation == "auto"
+        unpacks = transposed and is_free and kernel_for(x, rows, weights, x.dtype) is not None
+    arrays = jax.tree.leaves((x, weights))
+    hardware = current_hardware(*arrays)
+    is_split = any(split_mesh(a, kind) for a in arrays for kind in (AxisType.Auto, AxisType.Explicit))
     reasons = {
-        name: _refusal(name, weights, hardware)
+        name: _refusal(name, weights.shape, x.dtype, hardware)
         or dispatch.device_refusal(name, hardware)
         or ("the arrays lie on several devices, outside shard_map" if is_split else None)
         for name in ("hopper", "triton")
     }
-    family = dispatch.choose_among(reasons | {"xla": None}, implementation, hardware, x.dtype)
-    form = _Form(family, hardware, transposed, tokens, jax.config.jax_default_matmul_precision)
+    if unpacks:  # only a gradient would use the family, so xla is no cause for a warning
+        family = next((name for name, reason in reasons.items() if reason is None), "xla")
+    else:
+        family = dispatch.choose_among(reasons | {"xla": None}, implementation, hardware, x.dtype)
+    form = _Form(family, hardware, transposed, tokens, jax.config.jax_default_matmul_precision, unpacks)
     return _product(form, *vary_together((x, weights, groups)))
 
 
-def _refusal(family: str, weights: Array, hardware: Hardware) -> str | None:
-    groups, *sides = weights.shape
+def _refusal(family: str, shape: tuple[int, ...], dtype: jnp.dtype, hardware: Hardware) -> str | None:
+    groups, *sides = shape
     if sides[0] * sides[1] >= 2**31:
         return "it takes matrices of fewer than 2**31 elements"
     if family == "triton":
         return toolchain.refusal(hardware.capability)
     if hardware.capability is None or hardware.capability[0] != 9:
         return "it needs an NVIDIA GPU of compute capability 9.x"
-    if weights.dtype not in (jnp.bfloat16, jnp.float16):
-        return f"it takes bfloat16 and float16, not {weights.dtype}"
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        return f"it takes bfloat16 and float16, not {dtype}"
     if groups > grouped.MOST_GROUPS or any(side % 8 for side in sides):
-        return f"it takes up to {grouped.MOST_GROUPS} matrices with sides that 8 divides, not {weights.shape}"
+        return f"it takes up to {grouped.MOST_GROUPS} matrices with sides that 8 divides, not {shape}"
     return None
 
 
@@ -151,23 +160,34 @@ def _summed(rows: Array, groups: Groups) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _forward(form: _Form, x: Array, weights: Array, groups: Groups) -> Array:
-    rows = Rows(x, groups.tokens if form.tokens == "in" else None)
-    out = _run(form, "product", rows, weights, groups.sizes, transposed=form.transposed)
+def _forward(form: _Form, x: Array, weights: Array | Quantized, groups: Groups) -> Array:
+    sources = groups.tokens if form.tokens == "in" else None
+    if form.unpacks:
+        from pallas_kernels.matmul.quantized import turing  # not every platform has Mosaic GPU
+
+        kernel = sequential_vmap(functools.partial(turing.grouped_product, hardware=form.hardware))
+        out = kernel(x if sources is None else x[sources], weights, groups.sizes)
+    else:
+        if isinstance(weights, Quantized) and form.family != "xla":
+            x, weights = widened_for(x, weights, x.dtype)
+        out = _run(form, "product", Rows(x, sources), weights, groups.sizes, transposed=form.transposed)
     return _summed(out, groups) if form.tokens == "out" else out
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _backward(form: _Form, x: Array, weights: Array, groups: Groups, d_out: Array) -> Any:
+def _backward(form: _Form, x: Array, weights: Array | Quantized, groups: Groups, d_out: Array) -> Any:
     """XLA drops a gradient that nobody wants."""
     mirrored: dict[Tokens, Tokens] = {"in": "out", "out": "in", None: None}
-    back = form._replace(transposed=not form.transposed, tokens=mirrored[form.tokens])
+    back = form._replace(transposed=not form.transposed, tokens=mirrored[form.tokens], unpacks=False)
+    if isinstance(weights, Quantized):
+        return _forward(back, d_out, weights, groups), None, None
     sides = [Rows(a, groups.tokens if f.tokens == "in" else None) for a, f in ((x, form), (d_out, back))]
     left, right = reversed(sides) if form.transposed else sides
     return _forward(back, d_out, weights, groups), _run(form, "outer", left, right, groups.sizes), None
 
 
-def _twin(form: _Form, x: Array, weights: Array, groups: Groups) -> Array:
+def _twin(form: _Form, x: Array, weights: Array | Quantized, groups: Groups) -> Array:
+    weights = weights.dequantize(x.dtype) if isinstance(weights, Quantized) else weights
     rows = x[groups.tokens] if form.tokens == "in" else x
     out = jax.lax.ragged_dot(rows, weights.mT if form.transposed else weights, groups.sizes, form.precision)
     return _summed(out, groups) if form.tokens == "out" else out

@@ -1,13 +1,27 @@
 """The product with a quantised matrix, which is frozen: there is a gradient only for the input."""
 
 import functools
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from pallas_kernels.matmul.quantized import Quantized
+from jaxattn.ops.dispatch import asks_for_xla, kernel_hardware
+from pallas_kernels.common.contract import Hardware
+from pallas_kernels.common.varying import vary_together
+from pallas_kernels.matmul.quantized import Quantized, turing_plan
+
+FP8 = jnp.float8_e4m3fn
+
+
+class _Form(NamedTuple):
+    out_dtype: jnp.dtype
+    kernel: Hardware | None  # where the kernel that unpacks in registers runs
+    in_fp8: bool  # whether x is rounded for the fp8 tensor cores, which goes before the kernel
 
 
 def quantized_product(
@@ -16,14 +30,21 @@ def quantized_product(
     out_dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> Float[Array, "... outputs"]:
-    """`implementation` is the model's."""
-    return _plain(x, jax.lax.stop_gradient(weights), jnp.dtype(out_dtype or x.dtype))
+    """`implementation` is the model's. Unless x is being differentiated, many rows may be rounded to fp8."""
+    weights, rows = jax.lax.stop_gradient(weights), math.prod(x.shape[:-1])
+    form = _Form(jnp.dtype(out_dtype or x.dtype), None, False)
+    if not asks_for_xla(implementation):
+        kernel = kernel_for(x, rows, weights, form.out_dtype)
+        form = form._replace(kernel=kernel, in_fp8=_suits_fp8_cores(x, rows, weights))
+    return _product(*vary_together((x, weights)), form)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _plain(x: Array, weights: Quantized, out_dtype: jnp.dtype) -> Array:
-    x, matrix = widened_for(x, weights, x.dtype)
-    return jnp.einsum("...i,oi->...o", x, matrix, preferred_element_type=out_dtype)
+def kernel_for(x: Array, rows: int, weights: Quantized, out_dtype: DTypeLike) -> Hardware | None:
+    """The hardware on which the kernel takes `rows` rows like those of `x`, or None if it does not."""
+    hardware, *others = (kernel_hardware(a, None) for a in jax.tree.leaves((x, weights)))
+    if hardware is None or None in others:
+        return None
+    return None if turing_plan.refusal(rows, x.dtype, weights, out_dtype, hardware) else hardware
 
 
 def widened_for(x: Array, weights: Quantized, dtype: DTypeLike) -> tuple[Array, Array]:
@@ -32,10 +53,63 @@ def widened_for(x: Array, weights: Quantized, dtype: DTypeLike) -> tuple[Array, 
     return x, weights.dequantize(dtype)
 
 
-def _backward(_: jnp.dtype, saved: tuple[Array, Quantized], d_out: Array) -> tuple[Array, None]:
+def _suits_fp8_cores(x: Array, rows: int, weights: Quantized) -> bool:
+    """Past one tile of rows the kernel is bound by its products, and cuBLASLt needs no widened matrix."""
+    cards = (kernel_hardware(a, None) for a in (x, weights.codes))
+    return (
+        weights.kind == "fp8"
+        and len(weights.scales) == 1
+        and rows > turing_plan.TALLEST
+        and x.dtype in (jnp.bfloat16, jnp.float16)
+        and not any(side % 16 for side in weights.shape)  # XLA would pad a copy
+        and all(card is not None and (card.capability or (0, 0)) >= (8, 9) for card in cards)
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _product(x: Array, weights: Quantized, form: _Form) -> Array:
+    if form.in_fp8:
+        return sequential_vmap(functools.partial(_fp8_product, out_dtype=form.out_dtype))(x, weights)
+    if form.kernel is not None:
+        return _unpacking_product(x, weights, form.out_dtype, form.kernel)
+    x, matrix = widened_for(x, weights, x.dtype)
+    return jnp.einsum("...i,oi->...o", x, matrix, preferred_element_type=form.out_dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _unpacking_product(x: Array, weights: Quantized, out_dtype: jnp.dtype, hardware: Hardware) -> Array:
+    from pallas_kernels.matmul.quantized import turing  # not every platform has Mosaic GPU
+
+    kernel = sequential_vmap(functools.partial(turing.product, out_dtype=out_dtype, hardware=hardware))
+    return kernel(x.reshape(-1, x.shape[-1]), weights).reshape(*x.shape[:-1], -1)
+
+
+def _fp8_product(x: Array, weights: Quantized, out_dtype: jnp.dtype) -> Array:
+    """Each row has a scale of its own, so no row changes another."""
+    wide, most = x.astype(jnp.float32), float(jnp.finfo(FP8).max)
+    scale = jnp.maximum(jnp.abs(wide).max(-1, keepdims=True) / most, jnp.finfo(jnp.float32).tiny)
+    dot = functools.partial(
+        jax.lax.dot_general,
+        dimension_numbers=(([x.ndim - 1], [1]), ([], [])),
+        # Unscaled sums overflow float16. bfloat16 has the range, and halves what is written and read again.
+        preferred_element_type=jnp.bfloat16 if out_dtype == jnp.bfloat16 else jnp.float32,
+    )
+    # Without this name, whatever the precision, XLA may pick a kernel that keeps whole sums in about 14 bits.
+    by_cublaslt = functools.partial(dot, precision=jax.lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32)
+    rounded = jnp.clip(wide / scale, -most, most).astype(FP8)
+    sums = jax.lax.platform_dependent(rounded, weights.codes, cuda=by_cublaslt, default=dot)
+    channels = jnp.broadcast_to(weights.scales[0].astype(jnp.float32), sums.shape)
+    return (sums.astype(jnp.float32) * channels * scale).astype(out_dtype)
+
+
+def _forward(x: Array, weights: Quantized, form: _Form) -> tuple[Array, tuple[Array, Quantized]]:
+    return _product(x, weights, form._replace(in_fp8=False)), (x[..., :0], weights)
+
+
+def _backward(_: _Form, saved: tuple[Array, Quantized], d_out: Array) -> tuple[Array, None]:
     like, weights = saved
     d_out, matrix = widened_for(d_out.astype(like.dtype), weights, like.dtype)
     return d_out @ matrix, None
 
 
-_plain.defvjp(lambda x, weights, dtype: (_plain(x, weights, dtype), (x[..., :0], weights)), _backward)
+_product.defvjp(_forward, _backward)

@@ -50,6 +50,8 @@ class Cursor:
 
     def __init__(self, memory: Value, row: Scalar, column: Scalar, start: Scalar | int = 0) -> None:
         self.element, self.stride = memory.type.element_type, memory.type.get_strides_and_offset()[0][-2]
+        if mgpu.bitwidth(self.element) == 8:  # LLVM has no floats of 8 bits
+            self.element = ir.IntegerType.get_signless(8)
         offset = signed(row) * self.stride + signed(column) + start
         self.address = getelementptr(memref_ptr(memory), [value_of(offset)], self.element)
 

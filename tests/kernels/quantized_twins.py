@@ -1,21 +1,63 @@
-"""What `widening.widen` means, for the interpreter; and random quantised matrices."""
+"""What `widening.widen` and turing's `windows` mean, for the interpreter; and random quantised matrices."""
 
+import contextlib
 from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 
-from pallas_kernels.matmul.quantized import E2M1, Quantized, pack, unpack, widening
+from pallas_kernels.matmul.quantized import E2M1, Quantized, pack, widening
+from pallas_kernels.turing import windows
 
 
 def widen(codes, kind, dtype):
-    values = unpack(codes) if codes.dtype.itemsize == 2 else codes
-    values = jnp.asarray(E2M1)[values] if kind == "fp4" else values.astype(jnp.float32)
+    """A kernel cannot close over an array, so this uses no table."""
+    if codes.dtype.itemsize == 2:
+        blocks = codes.reshape(len(codes), -1, 8)
+        codes = jnp.stack([blocks >> shift & 15 for shift in range(0, 16, 4)], 2).reshape(len(codes), -1)
+    values = codes.astype(jnp.float32)
+    if kind == "fp4":
+        values = sum(jnp.where(values == code, value, 0) for code, value in enumerate(E2M1))
     return jnp.split((values + widening.offset(kind, dtype)).astype(dtype), values.shape[1] // 8, axis=1)
 
 
+def fetch(window, source, corner, ends):
+    """A thread decides for a whole piece. A wanted element outside the array reads as NaN, or as 77."""
+    assert source.shape[1] % window.piece == 0
+    rows, columns = corner[0] + jnp.arange(window.rows)[:, None], jnp.arange(window.columns)
+    wanted = (rows < ends[0]) & (corner[1] + columns // window.piece * window.piece < ends[1])
+    poison = jnp.nan if jnp.issubdtype(source.dtype, jnp.floating) else 77
+    found = source[...].at[rows, corner[1] + columns].get(mode="fill", fill_value=poison)
+    return jnp.where(wanted, found, jnp.zeros_like(found))
+
+
+def stash(window, buffer, fetched):
+    buffer[:, : window.columns] = fetched
+
+
+def write_transposed(target, corner, end, tile):
+    """Row by row and no further than it should, so that the interpreter sees programs that overlap."""
+    (first, column), (width, height), length = corner, tile.shape, target.shape[1]
+
+    def put(count):
+        @pl.loop(0, jnp.clip(end - first, 0, height))
+        def _(row):
+            target[first + row, pl.ds(column, count)] = tile[:count, row].astype(target.dtype)
+
+    if length >= width:
+        pl.when(column + width <= length)(lambda: put(width))
+    if rest := length % width:
+        pl.when(column == length - rest)(lambda: put(rest))
+
+
+@contextlib.contextmanager
 def in_place():
-    return mock.patch.object(widening, "widen", widen)
+    with (
+        mock.patch.object(widening, "widen", widen),
+        mock.patch.multiple(windows, fetch=fetch, stash=stash, write_transposed=write_transposed),
+    ):
+        yield
 
 
 def random_matrix(kind, shape, group=None, *, zeros=False, scales="float32", seed=0):

@@ -7,16 +7,21 @@ from jax import lax
 from pallas_kernels.common.contract import Hardware
 from pallas_kernels.common.varying import vary_like
 from pallas_kernels.matmul.grouped import Rows, Tiles, cut
+from pallas_kernels.matmul.quantized import Quantized
 
 MOST_ROWS = 512
 
 
-def product(x: Rows, weights: jax.Array, sizes: jax.Array, transposed: bool, hardware: Hardware) -> jax.Array:
+def product(
+    x: Rows, weights: jax.Array | Quantized, sizes: jax.Array, transposed: bool, hardware: Hardware
+) -> jax.Array:
+    """Quantised weights are widened one matrix at a time."""
     height = _height(x, sizes)
     tiles = cut(sizes, x.count, height)
 
     def one_tile(tile: jax.Array, out: jax.Array) -> jax.Array:
-        matrix = weights[tiles.group[tile]]
+        matrix = jax.tree.map(lambda a: a[tiles.group[tile]], weights)
+        matrix = matrix.dequantize(out.dtype) if isinstance(matrix, Quantized) else matrix
         result = _dot(_read(x, tiles, tile, height), matrix.T if transposed else matrix).astype(out.dtype)
         return out.at[_rows(x, tiles, tile, height)].set(result, mode="drop")
 
