@@ -18,6 +18,8 @@ def _read(settings: Settings) -> Values:
         rope = settings.take(key, dict, {})
         older = [name for name in ("type", "rope_type") if rope.get(name) in ("su", "yarn")]
         settings.put(key, rope | dict.fromkeys(older, "longrope"))
+    for key in ("full_attn_mod", "interpolate_factor"):  # Phi-4-mini states them, and no code reads them
+        settings.require(key, 1)
     settings.put(_ORIGINAL, settings.take(_ORIGINAL, int, 4096))
     fields = llama.read_shared(
         settings, scalings=["longrope"], partial_rope=True, rms_norm_eps=1e-5, **_DEFAULTS

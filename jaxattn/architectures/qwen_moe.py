@@ -45,6 +45,7 @@ def _read_qwen2(settings: Settings) -> Values:
 
 
 def _read_qwen3(settings: Settings) -> Values:
+    settings.require("use_qk_norm", True)  # Qwen3-Coder states it
     return _read(settings, None, **_QWEN3) | llama.read_attention_bias(settings) | {"qk_norm": True}
 
 

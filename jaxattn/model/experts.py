@@ -11,7 +11,7 @@ from jaxattn.model import layers
 from jaxattn.model.config import GPTConfig
 from jaxattn.model.layers import DeferredBias, Linear, Precision, Stream
 from jaxattn.model.mlp import MLP
-from jaxattn.model.router import Router, Routing
+from jaxattn.model.router import Router, Routing, in_float32
 from jaxattn.ops.activation import ACTIVATIONS
 from jaxattn.ops.grouped import Tokens
 from pallas_kernels.matmul.quantized import Quantized
@@ -118,6 +118,6 @@ class MixtureOfExperts(nnx.Module):
         if self.shared is not None:
             shared = self.shared(x).added(self.implementation).astype(jnp.float32)
             if self.shared_gate is not None:
-                shared *= jax.nn.sigmoid(self.shared_gate(x, self.implementation, jnp.float32))
+                shared *= jax.nn.sigmoid(in_float32(self.shared_gate, x, self.implementation))
             out = (out.astype(jnp.float32) + shared).astype(x.dtype)
         return DeferredBias(out, None), routing

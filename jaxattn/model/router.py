@@ -1,5 +1,6 @@
 """The router of a mixture of experts: which experts each token goes to, and their weights. All is float32."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -30,7 +31,7 @@ class Router(nnx.Module):
         self.selection_bias = nnx.Param(jnp.zeros(count, jnp.float32)) if config.selection_bias else None
 
     def __call__(self, x: Float[Array, "tokens width"], implementation: str | None) -> Routing:
-        return self.route(self.logits(x, implementation, jnp.float32))
+        return self.route(in_float32(self.logits, x, implementation))
 
     def route(self, logits: Float[Array, "tokens experts"]) -> Routing:
         config = self.config
@@ -57,6 +58,13 @@ class Router(nnx.Module):
         return Routing(
             experts, config.router_scale * weights, scores / (scores.sum(1, keepdims=True) + 1e-20)
         )
+
+
+def in_float32(layer: Linear | Callable[[Array], Array], x: Array, implementation: str | None) -> Array:
+    """Apply a `Linear`, or any module that a user has put in its place."""
+    if isinstance(layer, Linear):
+        return layer(x, implementation, jnp.float32)
+    return layer(x.astype(jnp.float32)).astype(jnp.float32)
 
 
 def _are_chosen(chosen: Int[Array, "tokens per_token"], count: int) -> Array:

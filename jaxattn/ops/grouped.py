@@ -127,7 +127,11 @@ def grouped_product(
     else:
         family = dispatch.choose_among(reasons | {"xla": None}, implementation, hardware, x.dtype)
     form = _Form(family, hardware, transposed, tokens, jax.config.jax_default_matmul_precision, unpacks)
-    return _product(form, *vary_together((x, weights, groups)))
+    run: Any = functools.partial(_product.__call__, form)
+    if mesh := next(filter(None, (split_mesh(a, AxisType.Explicit) for a in arrays)), None):
+        spec = jax.P(*jax.typeof(x).sharding.spec[:1] if tokens is None else ())
+        run = jax.sharding.auto_axes(run, out_sharding=jax.NamedSharding(mesh, spec))
+    return run(*vary_together((x, weights, groups)))
 
 
 def _refusal(family: str, shape: tuple[int, ...], dtype: jnp.dtype, hardware: Hardware) -> str | None:

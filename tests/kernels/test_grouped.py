@@ -141,6 +141,21 @@ def test_it_transforms_as_ragged_dot_does():
     )
 
 
+@pytest.mark.parametrize("specs", [("d", None), exhaustive((None, "d"))])
+def test_explicit_mesh_axes(specs):
+    if jax.device_count() < 2:
+        pytest.skip("needs two devices")
+    arrays, sizes = normal("float32", (6, 4), (2, 4, 3), (6, 3)), [1, 4]
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))):
+
+        def product(*operands):
+            placed = (jax.sharding.reshard(x, jax.P(spec)) for x, spec in zip(operands, specs, strict=True))
+            return jax.sharding.reshard(jaxattn.grouped_matmul(*placed, sizes), jax.P())
+
+        with jax.default_matmul_precision("highest"):
+            check(product, sizes, *arrays)
+
+
 def test_sizes_on_a_device_are_clamped():
     x, weights = normal("float32", (6, 4), (4, 4, 3))
     found = jaxattn.grouped_matmul(x, weights, jnp.array([-3, 2, 2**31 - 1, 2**31 - 1]))

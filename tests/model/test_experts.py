@@ -30,6 +30,16 @@ def test_padding_reads_no_expert_and_a_nan_stays_in_its_token():
     np.testing.assert_array_equal(first, whole * (np.arange(6) < 1)[None, :, None].astype(np.float32))
 
 
+def test_any_module_may_stand_in_for_the_router_and_the_shared_gate():
+    config, rngs = jaxattn.GPTConfig(**SMALL, shared_expert_width=8, shared_expert_gate=True), nnx.Rngs(0)
+    layer, x = jaxattn.GPT(config, rngs=rngs).blocks[0].mlp, np.ones((1, 2, 8), np.float32)
+    run = jax.jit(type(layer).__call__)
+    before = run(layer, x, None)[0].values
+    layer.router.logits = nnx.LoRA(8, 2, 4, base_module=layer.router.logits, rngs=rngs)
+    layer.shared_gate = nnx.LoRA(8, 2, 1, base_module=layer.shared_gate, rngs=rngs)
+    np.testing.assert_allclose(run(layer, x, None)[0].values, before, atol=1e-7)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
