@@ -145,7 +145,7 @@ def command(argv):
     hide_orbax_tracebacks()
 {}
 
-cli._dispatch = command
+cli.run_command = command
 cli.main([])
 """
 

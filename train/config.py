@@ -99,6 +99,8 @@ class TrainConfig:
     """The attention family; by default the best for the device."""
     init_from: str | None = None
     """A model to fine-tune, with its tokenizer: a file, a folder, a hub id or another run."""
+    quantize: Literal["fp8", "int8", "int4"] | None = None
+    """Under LoRA, round the frozen matrices to 8 or 4 bits, to save memory."""
     tokenizer: str | None = None
     """bytes, characters, a tokenizer.json or a hub id. Text is read as bytes by default."""
     seed: int = 0
@@ -245,6 +247,8 @@ def check_config(config: TrainConfig) -> None:
         )
     if config.lora != LoRAConfig() and (config.lora.rank is None or config.init_from is None):
         raise InputError("LoRA needs a --lora.rank, such as 16, and a model to adapt, with --init-from.")
+    if config.quantize is not None and config.lora.rank is None:
+        raise InputError("Quantised weights cannot be trained. Add --lora.rank 16, or leave --quantize out.")
     if config.batch_size % config.accumulation_steps:
         raise InputError(
             f"batch_size {config.batch_size} does not split into {config.accumulation_steps} equal parts. "

@@ -43,6 +43,8 @@ def open_pretrained(name: str, config: TrainConfig, history: History) -> tuple[S
         say(f"{name} has its own settings, so these are ignored: {', '.join(ignored)}.")
     for warning in source.warnings:
         say(f"warning: {warning}")
+    if config.lora.rank is None and any(weight.was_quantised for weight in source.weights.values()):
+        say(f"warning: {name} is quantised, and is trained in float32. --lora.rank 16 would keep it small.")
     extended = shape.context_length > own.context_length  # train at the new length
     length = shape.context_length if extended else min(shape.context_length, DEFAULT_LENGTH)
     return dataclasses.replace(source, config=shape), length

@@ -15,7 +15,7 @@ from jaxattn.checkpoints.opening import base_name
 from jaxattn.checkpoints.source import Source
 from jaxattn.model import GPT, GPTConfig
 from jaxattn.model.lora import with_lora
-from jaxattn.model.weights import abstract_model
+from jaxattn.model.rounding import Scheme
 from jaxattn.utils.terminal import say
 
 from .config import TrainConfig
@@ -25,6 +25,8 @@ from .update import Weights
 @dataclasses.dataclass(frozen=True)
 class FrozenBase:
     name: str
+    source: Source
+    quantize: Scheme | None
     conversion: Conversion
     lora: LoRA
     earlier: Adapter | None
@@ -33,6 +35,7 @@ class FrozenBase:
     @classmethod
     def of(cls, config: TrainConfig, source: Source, dtype: jnp.dtype) -> Self:
         asked, name, earlier = config.lora, base_name(str(config.init_from)), None
+        quantize = config.quantize
         assert asked.rank is not None
         targets = () if asked.targets in (("all",), ("all-linear",)) else asked.targets
         if not targets and source.layout in adapters.layouts_of(source.config):  # Phi-3's are packed
@@ -41,22 +44,27 @@ class FrozenBase:
         if isinstance(source, Adapted):
             earlier = source.adapter
             source = dataclasses.replace(source.base, config=source.config)
-            name, lora = earlier.record.base, earlier.record.lora
+            name, lora, quantize = (
+                earlier.record.base,
+                earlier.record.lora,
+                quantize or earlier.record.quantize,
+            )
             say(f"{config.init_from} is an adapter, and goes on with its own rank, alpha and targets.")
         layout, chosen = lora.resolve(source.config)
         lora = dataclasses.replace(lora, targets=adapters.names_of(chosen, source.config, layout))
         # A frozen weight cannot grow away from an overflow, so the parts that float16 fails stay in float32.
-        conversion = plan_conversion(source, dtype, keep_float32=not source.fits_fp16)
+        conversion = plan_conversion(source, dtype, keep_float32=not source.fits_fp16, quantize=quantize)
         conversion.refuse_overflow()
-        return cls(name, conversion, lora, earlier)
+        for warning in conversion.source.warnings[len(source.warnings) :]:
+            say(f"warning: {warning}")
+        return cls(name, source, quantize, conversion, lora, earlier)
 
     @functools.cached_property
     def record(self) -> Record:
-        return Record(self.lora, self.name, adapters.fingerprint(self.conversion.source))
+        return Record(self.lora, self.name, adapters.fingerprint(self.source), self.quantize)
 
     def model(self, shape: GPTConfig, **options: Any) -> GPT:
-        dtype, parts = self.conversion.dtype, self.conversion.float32_parts
-        model = abstract_model(shape, dtype=dtype, param_dtype=dtype, float32_parts=parts, **options)
+        model = self.conversion.model(shape, **options)
         return with_lora(model, self.lora.resolve(shape)[1], self.lora.rank, self.lora.scale)
 
     def weights(self, place: Callable[[jax.Array], jax.Array]) -> Weights:
@@ -69,5 +77,6 @@ class FrozenBase:
         lora, conversion = self.lora, self.conversion
         targets = ", ".join(lora.targets) if len(lora.targets) < 10 else f"{len(lora.targets)} matrices"
         wide = f", but for {', '.join(conversion.float32_parts)}" if conversion.float32_parts else ""
-        rest = f"the rest is frozen in {conversion.dtype.name}{wide}"
+        kinds = sorted({packed.form.kind for packed in conversion.source.packed.values()})
+        rest = f"the rest is frozen in {' and '.join([*kinds, conversion.dtype.name])}{wide}"
         return f"rank {lora.rank}, alpha {lora.alpha:g}, on {targets}; {rest}"

@@ -23,12 +23,16 @@ class Arguments(ModelOptions):
     """The most tokens that the model sees at once; by default its context length, up to 2048."""
     stride: Annotated[int | None, tyro.conf.arg(metavar="N")] = None
     """How far each window lies after the one before; by default half a window."""
+    compare: bool = False
+    """With --quantize, score the model without it too, and give the change."""
 
 
 def main(argv: list[str]) -> None:
     arguments = parse(Arguments, argv, "jaxattn perplexity")
     if sum(word.partition("=")[0] == "--data" for word in argv) > 1:
         raise InputError("--data is given twice. Name a folder or a glob, or run the command for each.")
+    if arguments.compare and arguments.quantize is None:
+        raise InputError("--compare measures what --quantize changes. Add that.")
 
     from .text_scores import report_perplexity  # it imports JAX, which --help should not wait for
 

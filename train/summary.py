@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 def summarise(job: "Job") -> str:
     config, model = job.config, job.learner.model
     shape = model.config
-    parameters, indent = count_values(job.learner.frozen or job.learner.trained), "\n" + " " * 11
+    parameters = job.base.source.num_values if job.base else count_values(job.learner.trained)
+    indent = "\n" + " " * 11
     scaling = ", with loss scaling" if model.dtype.name == "float16" else ""
     parts = f", in {config.accumulation_steps} parts" if config.accumulation_steps > 1 else ""
     packing = job.sampling.packing

@@ -1,15 +1,17 @@
 """The work of `jaxattn perplexity`: from files to windows of tokens, and from their scores to one figure."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from jaxattn.checkpoints.source import Source
 from jaxattn.cli.generation import loaded, open_model
 from jaxattn.errors import InputError
 from jaxattn.inference import checks
@@ -57,6 +59,30 @@ def report_perplexity(arguments: "Arguments") -> None:
             f"{quoted(arguments.data)} has no document of two or more tokens, so nothing to score."
         )
 
+    if arguments.compare:
+        before, *_ = _mean_loss(source, dataclasses.replace(arguments, quantize=None), files, windows, size)
+    loss, tokens, documents = _mean_loss(source, arguments, files, windows, size)
+    say(f"Perplexity {_exp(loss):.4f}, or {loss:.5f} nats a token.")
+    if arguments.compare:
+        say(f"Without --quantize it is {_exp(before):.4f}: a change of {_exp(loss - before) - 1:+.2%}.")
+    say(
+        f"Scored {tokens:,} token{'s' * (tokens > 1)} of {documents:,} document{'s' * (documents > 1)}, "
+        f"in windows of {size:,} with a stride of {stride:,}."
+    )
+
+
+def _exp(x: float) -> float:
+    return math.exp(x) if x < 700 else math.inf
+
+
+def _mean_loss(
+    source: Source,
+    arguments: "Arguments",
+    files: DataFiles,
+    windows: Callable[[OnRead], Iterator[Window]],
+    size: int,
+) -> tuple[float, int, int]:
+    """With the counts of tokens and documents."""
     nats, tokens, documents = 0.0, 0, 0
     with (
         loaded(source, arguments, "a smaller --window") as model,
@@ -76,12 +102,7 @@ def report_perplexity(arguments: "Arguments") -> None:
                         f"The model's logits for {window.place} are not finite. In float16, use "
                         "--keep-float32 or another --dtype; otherwise its weights may be damaged."
                     )
-    loss = nats / tokens
-    say(f"Perplexity {math.exp(loss) if loss < 700 else math.inf:.4f}, or {loss:.5f} nats a token.")
-    say(
-        f"Scored {tokens:,} token{'s' * (tokens > 1)} of {documents:,} document{'s' * (documents > 1)}, "
-        f"in windows of {size:,} with a stride of {stride:,}."
-    )
+    return nats / tokens, tokens, documents
 
 
 def windows_of(chunks: Iterable[Ids], size: int, stride: int, place: str) -> Iterator[Window]:

@@ -81,11 +81,7 @@ def _family_of(settings: Settings) -> Family:
 
 
 def _read_transformers(settings: Settings, family: Family) -> Values:
-    if quantisation := settings.take("quantization_config", dict, None):
-        raise CheckpointError(
-            f"{settings.origin} has a quantization_config, for {quoted(quantisation.get('quant_method'))}. "
-            "Quantised checkpoints are not supported: use one in bf16, fp16 or float32."
-        )
+    settings.take("quantization_config", dict, None)  # it describes the tensors, and is read with them
     fields = family.read(settings)
     bos, eos = (
         settings.take_ids("bos_token_id", family.bos_id),

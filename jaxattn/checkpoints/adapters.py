@@ -16,10 +16,12 @@ import numpy as np
 from jaxattn.architectures import FAMILIES
 from jaxattn.architectures.layout import Layout, Slot, slots
 from jaxattn.checkpoints.low_rank import LowRank
+from jaxattn.checkpoints.quantized.rounding import rounded
 from jaxattn.checkpoints.source import Source, Weight
 from jaxattn.errors import CheckpointError, InputError
 from jaxattn.model.config import GPTConfig
 from jaxattn.model.lora import Target
+from jaxattn.model.rounding import Scheme, checked_scheme
 from jaxattn.utils.files import PathLike
 from jaxattn.utils.settings import Settings
 from jaxattn.utils.terminal import quoted
@@ -67,11 +69,18 @@ class Record:
     """An absolute path or a hub id."""
     fingerprint: str | None
     """Of the base's weights. A PEFT folder has none."""
+    quantize: Scheme | None = None
+    """How the base was rounded for the training."""
 
     def to_dict(self, folder: PathLike) -> dict[str, Any]:
         """For a description in `folder`. The relative path serves once both have been moved together."""
         relative = os.path.relpath(self.base, os.path.realpath(folder)) if os.path.isabs(self.base) else None
-        lora = {"rank": self.lora.rank, "alpha": self.lora.alpha, "targets": list(self.lora.targets)}
+        lora: dict[str, Any] = {
+            "rank": self.lora.rank,
+            "alpha": self.lora.alpha,
+            "targets": list(self.lora.targets),
+        }
+        lora |= {"quantize": self.quantize} if self.quantize else {}
         return lora | {"base": self.base, "relative_base": relative, "fingerprint": self.fingerprint}
 
     @classmethod
@@ -87,7 +96,8 @@ class Record:
             near := os.path.normpath(path.parent.resolve() / relative)
         ):
             base = base if os.path.exists(base) else near
-        return cls(lora, base, take("fingerprint", str))
+        scheme = take("quantize", str, None)
+        return cls(lora, base, take("fingerprint", str), None if scheme is None else checked_scheme(scheme))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -104,9 +114,14 @@ class Adapted(Source):
     adapter: Adapter
     base: Source
 
+    @property
+    def frozen(self) -> Source:
+        """The base as the adapter was trained over it."""
+        return rounded(dataclasses.replace(self.base, config=self.config), self.adapter.record.quantize)
+
 
 def merged(base: Source, adapter: Adapter) -> Adapted:
-    lora, weights = adapter.record.lora, dict(base.weights)
+    lora, weights = adapter.record.lora, dict(rounded(base, adapter.record.quantize).weights)
     for target in lora.resolve(adapter.config)[1]:
         a, b = (adapter.weights[name].read(np.float32) for name in target.shapes(lora.rank))
         if not (np.isfinite(a).all() and np.isfinite(b).all()):
@@ -136,7 +151,9 @@ def fingerprint(source: Source) -> str:
     """A hash of every weight's values. A copy in another format, or widened to float32, has the same."""
     digest = hashlib.sha256()
     for name, weight in source.weights.items():
-        if all(piece.stored.dtype == "bfloat16" for piece in weight.pieces):
+        if weight.packed:
+            halves = [x.view(np.uint8) for x in weight.packed.coded().named(name).values()]
+        elif all(piece.stored.dtype == "bfloat16" for piece in weight.pieces):
             halves = [weight.read("bfloat16").view(np.uint16)]
         else:  # the upper half of a float32 is a bfloat16
             both = np.ascontiguousarray(weight.read(np.float32)).reshape(-1, 1).view(np.uint16)

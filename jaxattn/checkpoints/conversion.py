@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,11 @@ import tokenizers
 from jax.typing import DTypeLike
 
 from jaxattn.attention import dispatch
+from jaxattn.checkpoints.adapters import Adapted, Adapter
 from jaxattn.checkpoints.fp16.report import Fp16Report, check_fp16
 from jaxattn.checkpoints.opening import checkpoint_errors, open_source
+from jaxattn.checkpoints.quantized.packed import Form
+from jaxattn.checkpoints.quantized.rounding import rounded
 from jaxattn.checkpoints.source import Progress, Source, no_progress
 from jaxattn.checkpoints.store import models
 from jaxattn.checkpoints.store.storable import check_storable
@@ -23,7 +27,11 @@ from jaxattn.checkpoints.tokenizer_files import merge_generation_ids, open_token
 from jaxattn.dtypes import choose_dtype
 from jaxattn.errors import CheckpointError, InputError
 from jaxattn.inference.checks import check_model
+from jaxattn.model.config import GPTConfig
 from jaxattn.model.gpt import GPT, part_names
+from jaxattn.model.lora import with_lora
+from jaxattn.model.quantized import coded_weights, with_coded
+from jaxattn.model.rounding import Scheme, checked_scheme
 from jaxattn.model.weights import abstract_model, named_weights, stored_dtype, with_weights
 from jaxattn.text.tokenizer import TOKENIZER_FILE, Tokenizer, whole_json
 from jaxattn.utils.files import PathLike
@@ -40,6 +48,7 @@ def load(
     keep_float32: bool = False,
     implementation: str | None = None,
     adapter: PathLike | None = None,
+    quantize: str | None = None,
 ) -> GPT:
     """Read a PyTorch checkpoint, a converted model or a training run as a `GPT`.
 
@@ -50,7 +59,9 @@ def load(
         config: A config.json or params.json, if there is none inside or beside the weights.
         keep_float32: In float16, keep the parts that do not fit it in float32.
         implementation: The attention family; by default the best for the device.
-        adapter: A PEFT folder or a LoRA run, to merge into `source`.
+        adapter: A PEFT folder or a LoRA run, to merge into `source`. Over a quantised base it stays apart.
+        quantize: "fp8", "int8" or "int4", to round the matrices as they are read. A quantised source
+            stays so without it.
 
     Raises:
         CheckpointError: The source is damaged or unsupported, or it overflows float16.
@@ -58,13 +69,17 @@ def load(
     """
     dispatch.Request.of(implementation)  # a wrong name is refused before any weights are read
     chosen, _ = choose_dtype(dtype)
+    scheme = None if quantize is None else checked_scheme(quantize)
     with checkpoint_errors():
         opened = open_source(source, config) if adapter is None else open_source(adapter, config, source)
-        conversion = plan_conversion(opened, chosen, keep_float32=keep_float32)
+        conversion = plan_conversion(opened, chosen, keep_float32=keep_float32, quantize=scheme, merge=False)
         conversion.refuse_overflow()
         for warning in conversion.warnings:
             _log.warning("%s", warning)
-        return conversion.load(implementation)
+        model = conversion.load(implementation)
+    for name, error in conversion.errors.items():
+        _log.info("Rounding changed %s by %.2f%%.", name, 100 * error)
+    return model
 
 
 def save(
@@ -100,7 +115,10 @@ def save(
         if tokenizer is not None:
             _write_tokenizer(tokenizer, folder)
         models.write_weights(folder, ((name, np.asarray(w)) for name, w in named_weights(model).items()))
-        models.write_description(folder, model.config, model.param_dtype.name, parts, fits_fp16=False)
+        forms = {name: Form.of(coded) for name, coded in coded_weights(model).items()}
+        models.write_description(
+            folder, model.config, model.param_dtype.name, parts, fits_fp16=False, forms=forms
+        )
 
 
 def _write_tokenizer(tokenizer: tokenizers.Tokenizer | PathLike, folder: Path) -> None:
@@ -122,6 +140,10 @@ class Conversion:
     dtype: jnp.dtype
     float32_parts: tuple[str, ...] = ()
     report: Fp16Report | None = None
+    adapter: Adapter | None = None
+    """One that `load` puts beside the quantised weights, since a sum would have to be rounded again."""
+    errors: dict[str, float] = dataclasses.field(default_factory=dict)
+    """Of the weights that have been rounded so far, as a share of their norm."""
 
     @property
     def warnings(self) -> list[str]:
@@ -145,22 +167,31 @@ class Conversion:
         done, total = 0, self.source.num_values
         for name, weight in self.source.weights.items():
             progress("Converting", done / total)
-            yield name, weight.read(self.dtype_of(name), copy=copy)
+            if weight.packed:
+                yield from weight.packed.coded().named(name).items()
+            else:
+                yield name, weight.read(self.dtype_of(name), copy=copy)
             done += weight.num_values
         progress("Converting", 1.0)
 
-    def load(self, implementation: str | None = None) -> GPT:
+    def model(self, config: GPTConfig, **options: Any) -> GPT:
+        """With shapes in place of `weights`."""
         model = abstract_model(
-            self.source.config,
-            dtype=self.dtype,
-            param_dtype=self.dtype,
-            implementation=implementation,
-            float32_parts=self.float32_parts,
+            config, dtype=self.dtype, param_dtype=self.dtype, float32_parts=self.float32_parts, **options
         )
+        coded = {name: x.form.shapes(x.shape) for name, x in self.source.packed.items()}
+        return with_coded(model, coded) if coded else model
+
+    def load(self, implementation: str | None = None) -> GPT:
+        model = self.model(self.source.config, implementation=implementation)
         # A CPU array could otherwise share the mapped file's pages, and change or crash when the file does.
         weights = {
             name: jax.device_put(weight).block_until_ready() for name, weight in self.weights(copy=True)
         }
+        if self.adapter is not None:
+            lora = self.adapter.record.lora
+            model = with_lora(model, lora.resolve(model.config)[1], lora.rank, lora.scale)
+            weights |= {name: jnp.array(x.read(np.float32)) for name, x in self.adapter.weights.items()}
         return with_weights(model, weights)
 
     def write(self, destination: PathLike, *, force: bool = False, progress: Progress = no_progress) -> None:
@@ -169,15 +200,34 @@ class Conversion:
             self.source.copy_tokenizer_files(folder)
             merge_generation_ids(folder, config)
             models.write_weights(folder, self.weights(progress))
-            models.write_description(folder, config, self.dtype.name, self.float32_parts, fits_fp16=is_fp16)
+            forms = {name: packed.form for name, packed in self.source.packed.items()}
+            models.write_description(
+                folder, config, self.dtype.name, self.float32_parts, fits_fp16=is_fp16, forms=forms
+            )
 
 
 def plan_conversion(
-    source: Source, dtype: jnp.dtype, *, keep_float32: bool = False, progress: Progress = no_progress
+    source: Source,
+    dtype: jnp.dtype,
+    *,
+    keep_float32: bool = False,
+    quantize: Scheme | None = None,
+    merge: bool = True,
+    progress: Progress = no_progress,
 ) -> Conversion:
-    if dtype != jnp.float16:
-        return Conversion(source, dtype)
-    if source.fits_fp16 and not keep_float32:
-        return Conversion(source, dtype, source.float32_parts)
-    report = check_fp16(source, keep_float32=keep_float32, progress=progress)
-    return Conversion(source, dtype, report.float32_parts, report)
+    """Without `merge`, an adapter over a quantised base stays apart, which only `Conversion.load` can do."""
+    parts: tuple[str, ...] = ()
+    report, adapter = None, None
+    if dtype == jnp.float16 and source.fits_fp16 and not keep_float32:
+        parts = source.float32_parts
+    elif dtype == jnp.float16:
+        report = check_fp16(source, keep_float32=keep_float32, progress=progress)
+        parts = report.float32_parts
+    if isinstance(source, Adapted) and any(x.updates and x.was_quantised for x in source.weights.values()):
+        if not merge:
+            adapter, source = source.adapter, dataclasses.replace(source.frozen, warnings=source.warnings)
+        elif quantize is None:
+            warning = f"The matrices that the adapter changes are dequantised to {dtype.name}, to merge it."
+            source = dataclasses.replace(source, warnings=(*source.warnings, warning))
+    errors: dict[str, float] = {}
+    return Conversion(rounded(source, quantize, errors), dtype, parts, report, adapter, errors)

@@ -37,14 +37,21 @@ _PLAIN_CLASS = "PreTrainedTokenizerFast"
 
 
 def plan_export(source: Source, dtype: str = "auto", progress: Progress = no_progress) -> Conversion:
-    """transformers loads a model in one dtype, so "auto" is the one that holds every weight as it is."""
+    """transformers loads a model in one dtype, so "auto" is the one that holds every weight as it is.
+
+    Quantised weights are written dequantised, by default in the dtype of the others.
+    """
+    if any(weight.was_quantised for weight in source.weights.values()):
+        weights = {name: dataclasses.replace(x, packed=None) for name, x in source.weights.items()}
+        warning = "The quantised weights are written dequantised: they keep their error, and take full size."
+        source = dataclasses.replace(source, weights=weights, warnings=(*source.warnings, warning))
     if dtype != "auto":
         chosen = float_dtype(dtype)
     elif source.stored_dtypes in ({"float16"}, {"bfloat16"}):
         return Conversion(source, float_dtype(*source.stored_dtypes))
     else:  # beside fp16 matrices we keep the norms in float32
         narrow = (w for name, w in source.weights.items() if stored_dtype(name, "float16", ()) == "float16")
-        matrices = (piece for weight in narrow for piece in weight.pieces)
+        matrices = (piece for weight in narrow if not weight.was_quantised for piece in weight.pieces)
         chosen = float_dtype("float16" if all(p.stored.dtype == "float16" for p in matrices) else "float32")
     if chosen.name != "float16":
         return Conversion(source, chosen)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 import re
 from collections.abc import Iterable, Mapping
 
@@ -10,9 +11,11 @@ import numpy as np
 from jaxattn.architectures import LAYOUTS, MODEL_TYPES
 from jaxattn.architectures.layout import Layout, Slot, slots
 from jaxattn.checkpoints.formats.tensor import FLOATS, Shape, StoredTensor
+from jaxattn.checkpoints.quantized.packed import Packed, PackedTensor, joined
 from jaxattn.checkpoints.source import Piece, Source, Weight
 from jaxattn.errors import CheckpointError
 from jaxattn.model.config import GPTConfig
+from jaxattn.model.quantized import can_be_coded
 from jaxattn.utils.terminal import listed, quoted
 
 # DDP, torch.compile, FSDP and activation checkpointing put these into a name, at any depth.
@@ -80,7 +83,16 @@ class StateDict:
                 f"{config_origin} ties the head to the embedding, but {self.origin} has a different one, so "
                 "both are kept. Set tie_word_embeddings to false there.",
             )
+        coded = [name for name, (_, tensor) in self._left.items() if isinstance(tensor, PackedTensor)]
         weights = {slot.name: self._weight(slot, config) for slot in slots(config, stored)}
+        if wide := [name for name, weight in weights.items() if weight.was_quantised and not weight.packed]:
+            warnings += (
+                "These are dequantised, since they are no matrices of a block or their pieces are quantised "
+                f"in different ways: {listed(wide)}.",
+            )
+        for bias in (f"{name.removesuffix('weight')}bias" for name in coded):  # AutoGPTQ gives each one
+            if bias in self._left and not self._left[bias][1].read().any():
+                del self._left[bias]
         inner = [name.removeprefix(self._root) for name in self._left if name.startswith(self._root)]
         unused = [self._left.pop(self._root + name)[0] for name in usual.unused(config, inner)]
         buffers = [name for name in self._left if _BUFFERS.search(name) or _TRAINING_STATE.match(name)]
@@ -164,19 +176,32 @@ class StateDict:
             order = self.layout.order(slot, index, config)
             self._check(name, tensor, order.turned((len(rows), *shape[1:])))
             pieces.append(Piece(name, tensor, order))
-        return Weight(tuple(pieces), stack=None if shape == slot.shape else slot.shape)
+        parts = list(filter(None, map(_packed, pieces))) if can_be_coded(slot.name, slot.shape) else []
+        packed = joined(parts, slot.shape) if len(parts) == len(pieces) else None
+        return Weight(tuple(pieces), stack=None if shape == slot.shape else slot.shape, packed=packed)
 
     def _check(self, name: str, tensor: StoredTensor, shape: Shape) -> None:
         if tensor.dtype not in FLOATS:
             raise CheckpointError(
                 f"The tensor {quoted(name)} in {self.origin} has the dtype {quoted(tensor.dtype)}. "
-                "Quantised checkpoints are not supported: use one in bf16, fp16 or float32."
+                "Quantised weights need the quantization_config of a supported method in their config."
             )
         if tensor.shape != shape:
             raise CheckpointError(
                 f"The tensor {quoted(name)} in {self.origin} has the shape {list(tensor.shape)}, and "
                 f"{self._config_origin} gives {list(shape)}. Check that the config is this model's."
             )
+
+
+def _packed(piece: Piece) -> Packed | None:
+    """With its rows in our order."""
+    if not isinstance(piece.stored, PackedTensor) or piece.stored.turned != piece.order.transposed:
+        return None
+    packed, run = piece.stored.packed, piece.order.interleaved
+    if run is None:
+        return packed
+    rows = np.arange(math.prod(packed.shape[:-1])).reshape(-1, run // 2, 2).mT.ravel()
+    return dataclasses.replace(packed, read=lambda: packed.read().take(rows))
 
 
 def _same_values(first: np.ndarray, second: np.ndarray) -> bool:

@@ -14,6 +14,8 @@ from jaxattn.checkpoints.adapters import Adapter, fingerprint, merged
 from jaxattn.checkpoints.formats.dcp import is_metadata
 from jaxattn.checkpoints.formats.detect import find_weights, read_checkpoint
 from jaxattn.checkpoints.matching import StateDict
+from jaxattn.checkpoints.quantized.layouts import unpacked
+from jaxattn.checkpoints.quantized.methods import read_method
 from jaxattn.checkpoints.source import Source
 from jaxattn.checkpoints.store import MODEL_FILE, models, runs
 from jaxattn.checkpoints.tokenizer_files import with_generation_ids
@@ -112,7 +114,9 @@ def _download(source: PathLike, *, has_config: bool) -> Path:
         files.check_format_version(ours, read_json(ours), models.FORMAT_VERSION)
         return hub.download(source, [*small, f"{models.WEIGHTS_FOLDER}/*"], in_subfolders=True)
     if not has_config and (path := folder / CONFIG_FILE).is_file():
-        read_config(Settings(read_json(path), f"the config of {quoted(source)}"))  # refuse before gigabytes
+        settings = Settings(read_json(path), f"the config of {quoted(source)}")
+        read_method(settings)  # refuse before gigabytes
+        read_config(settings)
     uncached = None
     for patterns in _HUB_WEIGHTS:
         try:
@@ -178,7 +182,21 @@ def _open_foreign(weights: Path, given: Path | None) -> Source:
             f"{settings.origin} has no rope_scaling_args, so RoPE is not scaled, though newer torchtitan "
             'scales it by default. Add "rope_scaling_args": {} for those defaults, or null for no scaling.'
         )
-    source = state.match(*read_config(settings, state.vocab_size), settings.origin)
+    method = read_method(settings)
+    config, layout = read_config(settings, state.vocab_size)
+    if method is not None:
+        if layout.transposed:  # whose square matrices would not show which way a tool has turned them
+            raise CheckpointError(
+                f"{settings.origin} has a quantization_config, which is unsupported for {layout.title}. "
+                "Take the model in 16 or 32 bits, and pass --quantize."
+            )
+        state = StateDict(unpacked(contents.tensors, method, quoted(weights)), quoted(weights))
+        if method.rounds_activations:
+            warnings.append(
+                f"{quoted(weights)} was made to run with quantised activations. Here only its weights are "
+                "quantised: activations, keys and values stay in the model's dtype."
+            )
+    source = state.match(config, layout, settings.origin)
     source = dataclasses.replace(source, folders=(weights.parent, folder))
     warnings += [
         f"{quoted(path)} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that repository."

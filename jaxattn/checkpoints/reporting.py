@@ -1,17 +1,21 @@
 """What the commands tell the user about a source and its conversion, as plain text."""
 
+import math
+
 from jaxattn.checkpoints.conversion import Conversion
 from jaxattn.checkpoints.fp16.probe import Probe
 from jaxattn.checkpoints.fp16.report import FP16_MAX, Fp16Report
 from jaxattn.checkpoints.source import Source
+from jaxattn.model.weights import named_weights
 from jaxattn.text.tokenizer import TOKENIZER_FILE
 
 
 def describe_source(source: Source) -> str:
     config = source.config
     has_tokenizer = TOKENIZER_FILE in source.tokenizer_files()
+    kinds = sorted(source.stored_dtypes) + sorted({x.form.kind for x in source.packed.values()})
     summary = (
-        f"Model: {source.num_values:,} parameters in {' and '.join(sorted(source.stored_dtypes))}; "
+        f"Model: {source.num_values:,} parameters in {' and '.join(kinds)}; "
         f"{config.num_layers} layers, width {config.width}, {config.num_heads}/{config.kv_heads} heads, "
         f"vocabulary {config.vocab_size:,}; {'with its' if has_tokenizer else 'no'} {TOKENIZER_FILE}."
     )
@@ -32,6 +36,27 @@ def describe_conversion(conversion: Conversion) -> str:
     if report is not None and report.overflow is None and not report.warnings:
         lines.append("The model survives fp16 on this test.")
     return "\n".join(lines)
+
+
+def describe_rounding(conversion: Conversion) -> str:
+    """Once the weights have been read: a row for each layer, and a column for each of its matrices."""
+    layers: dict[str, dict[str, float]] = {}
+    for name, error in conversion.errors.items():
+        if name.startswith("blocks."):
+            _, layer, matrix = name.removesuffix(".weight").split(".", 2)
+            layers.setdefault(layer, {})[matrix] = error
+    matrices = list(dict.fromkeys(matrix for own in layers.values() for matrix in own))
+    lines = ["The error of rounding, as a share of each matrix's norm:"] if conversion.errors else []
+    lines += ["  ".join(["  layer", *matrices])] if layers else []
+    for layer, own in layers.items():
+        cells = ((f"{own[x]:.2%}" if x in own else "-").rjust(len(x)) for x in matrices)
+        lines.append("  ".join([layer.rjust(7), *cells]))
+    if (head := conversion.errors.get("head.weight")) is not None:
+        lines.append(f"  The head, in int8: {head:.2%}")
+    shapes = named_weights(conversion.model(conversion.source.config)).values()
+    size = sum(math.prod(x.shape) * x.dtype.itemsize for x in shapes)
+    bits = 8 * size / conversion.source.num_values
+    return "\n".join([*lines, f"The weights take {size / 1e9:.3g} GB, or {bits:.1f} bits each."])
 
 
 def _ranges(report: Fp16Report) -> list[str]:

@@ -15,6 +15,7 @@ from jaxattn.architectures.layout import AS_OURS, Layout, Order
 from jaxattn.checkpoints.copying import aligned_empty, copy_values, reorder
 from jaxattn.checkpoints.formats.tensor import Shape, StoredTensor
 from jaxattn.checkpoints.low_rank import LowRank
+from jaxattn.checkpoints.quantized.packed import Packed, PackedTensor
 from jaxattn.model.config import GPTConfig
 from jaxattn.model.weights import is_always_float32
 from jaxattn.text.tokenizer import TOKENIZER_FILE, TOKENIZER_FILES, Tokenizer
@@ -44,10 +45,20 @@ class Weight:
     updates: tuple[LowRank, ...] = ()
     stack: Shape | None = None
     """The shape, if the pieces are single experts'."""
+    packed: Packed | None = None
+    """The same in the quantised form in which a model takes it."""
 
     @classmethod
     def of(cls, name: str, values: np.ndarray) -> Self:
         return cls((Piece(name, StoredTensor(values.dtype.name, values.shape, lambda: values)),))
+
+    @classmethod
+    def of_packed(cls, name: str, packed: Packed) -> Self:
+        return cls((Piece(name, packed.tensor()),), packed=packed)
+
+    @property
+    def was_quantised(self) -> bool:
+        return any(isinstance(piece.stored, PackedTensor) for piece in self.pieces)
 
     @property
     def shape(self) -> Shape:
@@ -106,9 +117,13 @@ class Source:
 
     @property
     def stored_dtypes(self) -> set[str]:
-        """Of all but the weights that are float32 in any model."""
-        weights = (weight for name, weight in self.weights.items() if not is_always_float32(name))
-        return {piece.stored.dtype for weight in weights for piece in weight.pieces}
+        """Of all but the weights that are quantised, or float32 in any model."""
+        weights = (x for name, x in self.weights.items() if not (is_always_float32(name) or x.was_quantised))
+        return {piece.stored.dtype for weight in weights for piece in weight.pieces} or {"float32"}
+
+    @property
+    def packed(self) -> dict[str, Packed]:
+        return {name: weight.packed for name, weight in self.weights.items() if weight.packed}
 
     def tokenizer_files(self) -> dict[str, Path]:
         """By name, each from the first folder that has it."""

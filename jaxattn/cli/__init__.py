@@ -26,7 +26,7 @@ COMMANDS = {
 def main(argv: list[str] | None = None) -> None:
     try:
         with no_interrupt_lost():
-            _dispatch(sys.argv[1:] if argv is None else argv)
+            run_command(sys.argv[1:] if argv is None else argv)
     except InputError as error:
         note(f"error: {error}")
         sys.exit(2)
@@ -39,7 +39,7 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(130)
 
 
-def _dispatch(argv: list[str]) -> None:
+def run_command(argv: list[str]) -> None:
     commands = _commands()
     if not argv or argv[0] in ("-h", "--help"):
         print(_help(commands))

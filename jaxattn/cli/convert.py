@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 import tyro
 
+from jaxattn.cli import run_command
+from jaxattn.errors import InputError
 from jaxattn.utils.parsing import parse
 from jaxattn.utils.terminal import hide_orbax_tracebacks, progress_bar, quoted, say
 
@@ -26,12 +28,20 @@ class _Arguments:
     """A config.json or params.json, if there is none inside or beside the weights."""
     keep_float32: bool = False
     """In float16, keep the parts that overflow, come near it or lose precision in float32."""
+    quantize: Literal["fp8", "int8", "int4"] | None = None
+    """Round the matrices to 8 or 4 bits, and report each one's error."""
+    perplexity: Annotated[str | None, tyro.conf.arg(metavar="PATH")] = None
+    """With --quantize, first measure the change on this text. The unquantised model must fit the device."""
     force: bool = False
     """Replace a model that was converted to DEST before. Other files there stay."""
 
 
 def main(argv: list[str]) -> None:
     arguments = parse(_Arguments, argv, "jaxattn convert")
+    if arguments.perplexity is not None and arguments.quantize is None:
+        raise InputError(
+            "--perplexity measures what --quantize changes. Add that, or run `jaxattn perplexity`."
+        )
 
     # These import JAX and Orbax, which --help should not wait for.
     from jaxattn.checkpoints import reporting
@@ -50,10 +60,24 @@ def main(argv: list[str]) -> None:
     dtype, reason = choose_dtype(arguments.dtype)
     say(reporting.describe_source(source))
     say(f"Dtype: {dtype.name} ({reason}).")
+    if arguments.perplexity is not None:
+        _compare_perplexity(arguments)
     with progress_bar() as progress:
-        conversion = plan_conversion(source, dtype, keep_float32=arguments.keep_float32, progress=progress)
+        conversion = plan_conversion(
+            source, dtype, keep_float32=arguments.keep_float32, quantize=arguments.quantize, progress=progress
+        )
         if findings := reporting.describe_conversion(conversion):
             say(findings)
         conversion.refuse_overflow()
         conversion.write(arguments.dest, force=arguments.force, progress=progress)
+    if arguments.quantize:
+        say(reporting.describe_rounding(conversion))
     say(f"Wrote {quoted(arguments.dest)}.")
+
+
+def _compare_perplexity(arguments: _Arguments) -> None:
+    """That command lives with the trainer's readers of data, which this package may not import."""
+    shared = {name: getattr(arguments, name) for name in ("dtype", "base", "config", "quantize")}
+    flags = [f"--{name}={value}" for name, value in shared.items() if value is not None]
+    flags += ["--keep-float32"] * arguments.keep_float32
+    run_command(["perplexity", arguments.source, f"--data={arguments.perplexity}", "--compare", *flags])

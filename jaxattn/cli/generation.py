@@ -56,7 +56,9 @@ def loaded(source: Source, options: ModelOptions, cure: str = "a shorter text") 
     """Yield the model. If the block runs out of the device's memory, the error advises `cure`."""
     try:
         dtype, _ = choose_dtype(options.dtype)
-        conversion = plan_conversion(source, dtype, keep_float32=options.keep_float32)
+        conversion = plan_conversion(
+            source, dtype, keep_float32=options.keep_float32, quantize=options.quantize, merge=False
+        )
         for warning in conversion.warnings:
             note(f"Warning: {warning}")
         yield conversion.load()
@@ -65,7 +67,7 @@ def loaded(source: Source, options: ModelOptions, cure: str = "a shorter text") 
             raise
         raise InputError(
             "The device has too little free memory for this model and its cache. Stop other programs "
-            f"that use it, or choose a 16-bit --dtype, {cure} or a smaller model."
+            f"that use it, or choose a 16-bit --dtype, --quantize, {cure} or a smaller model."
         ) from error
 
 

@@ -17,6 +17,8 @@ class ModelOptions:
     """auto is bfloat16 on GPUs that have it, float16 on older GPUs, and float32 on CPUs."""
     keep_float32: bool = False
     """In float16, keep the parts that overflow, come near it or lose precision in float32."""
+    quantize: Literal["fp8", "int8", "int4"] | None = None
+    """Round the matrices to 8 or 4 bits as they are read."""
     tokenizer: Annotated[str | None, tyro.conf.arg(metavar="SOURCE")] = None
     """A tokenizer.json, or a folder or hub id that has one; by default the model's own."""
     base: Annotated[str | None, tyro.conf.arg(metavar="SOURCE")] = None

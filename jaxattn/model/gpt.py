@@ -28,6 +28,7 @@ from jaxattn.model.layer_inputs import LayerInput, LayerInputs
 from jaxattn.model.layers import Embedding, Linear, Norm, Precision, Residual, Stream
 from jaxattn.model.mlp import MLP
 from jaxattn.model.rope import highest_in_document
+from jaxattn.ops.quantized import widened_for
 
 Ids = Int[Array | np.ndarray, "batch length"]
 
@@ -202,7 +203,11 @@ class GPT(nnx.Module):
 
         `sparse` says that many may be below 0, so that it pays to gather the others.
         """
-        if (head := self.plain_head()) is not None:
+        head, coded = self.plain_head(), self.output_layer.quantized_weights()
+        if coded is not None and coded[1] is None and self._has_bare_head:
+            # The loss forms its gradient at once, so this copy is brief, and smaller than all the logits.
+            hidden, head = widened_for(hidden, jax.lax.stop_gradient(coded[0]), hidden.dtype)
+        if head is not None:
             return ops.cross_entropy(
                 hidden, head, targets, factor=factor, sparse=sparse, implementation=self.implementation
             )
@@ -212,8 +217,11 @@ class GPT(nnx.Module):
     def plain_head(self) -> Float[Array, "vocab width"] | None:
         """For a kernel that stands in for `logits`: the matrix, if that is known to be just its product."""
         matrix, bias = self.output_layer.plain_weights() or (None, None)
-        is_known = type(self) is GPT and self.config.sets_only(PLAIN_HEAD_FIELDS)
-        return matrix if is_known and bias is None else None
+        return matrix if self._has_bare_head and bias is None else None
+
+    @property
+    def _has_bare_head(self) -> bool:
+        return type(self) is GPT and self.config.sets_only(PLAIN_HEAD_FIELDS)
 
     def _precision(self, part: str) -> Precision:
         if part in self.float32_parts:

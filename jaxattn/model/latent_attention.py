@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from jaxattn.model.attention import Attention
 from jaxattn.model.backends import Context, Heads, LayerCache
 from jaxattn.model.layers import Linear, Norm, Stream, project
+from jaxattn.ops.quantized import widened_for
 
 _LATENT_EPS = 1e-6  # DeepSeek's, whatever that of its other norms
 
@@ -59,7 +60,7 @@ class LatentAttention(Attention):
         if context.cache is None:
             return attend(query, *jnp.split(self._heads(self.kv_up, latent), [self.plain_size], axis=3))
         # The cache holds only latents, so the queries and the output absorb the projection.
-        to_keys, to_values = jnp.split(self._kv_up_matrices(), [self.plain_size], axis=1)
+        to_keys, to_values = jnp.split(self._kv_up_matrices(latent), [self.plain_size], axis=1)
         out, cache = attend(jnp.einsum("blhd,hdr->blhr", query, to_keys), latent[:, :, None], None)
         return jnp.einsum("blhr,hdr->blhd", out[..., : self.kv_rank], to_values), cache
 
@@ -72,8 +73,11 @@ class LatentAttention(Attention):
             x = x.reshape(*x.shape[:3], -1, 2).swapaxes(3, 4).reshape(x.shape)
         return self._prepared(x, None, context)
 
-    def _kv_up_matrices(self) -> Float[Array, "heads outputs rank"]:
+    def _kv_up_matrices(self, latent: Array) -> Float[Array, "heads outputs rank"]:
         """A layer that is not plain, such as one with LoRA, shows its matrix on the identity."""
         if isinstance(self.kv_up, Linear) and (plain := self.kv_up.plain_weights()):
             return plain[0].astype(self.dtype).reshape(self.config.num_heads, -1, self.kv_rank)
+        if isinstance(self.kv_up, Linear) and (coded := self.kv_up.quantized_weights()):
+            matrix = widened_for(latent, coded[0], self.dtype)[1]
+            return matrix.reshape(self.config.num_heads, -1, self.kv_rank)
         return self._heads(self.kv_up, jnp.eye(self.kv_rank, dtype=self.dtype)).transpose(1, 2, 0)

@@ -17,8 +17,6 @@ from jaxattn.model.rounding import Scheme, checked_scheme, group_of, quantize
 from jaxattn.ops.grouped import Tokens
 from pallas_kernels.matmul.quantized import Quantized
 
-__all__ = ["Coded", "QuantizedExpertLinear", "QuantizedLinear", "quantize", "quantized", "with_coded"]
-
 _log = logging.getLogger("jaxattn")
 
 
@@ -28,6 +26,17 @@ class Coded(NamedTuple):
     matrix: Quantized
     columns: Any = None
     """int32 [..., columns]: the input that each column reads, if they are not in order, as in act-order."""
+
+    def named(self, weight: str) -> dict[str, Any]:
+        """The arrays under their stored names, which take the place of that weight's."""
+        matrix, layer = self.matrix, weight.removesuffix("weight")
+        arrays = {
+            "codes": matrix.codes,
+            "scales": matrix.scales,
+            "zeros": matrix.zeros,
+            "columns": self.columns,
+        }
+        return {layer + name: array for name, array in arrays.items() if array is not None}
 
 
 class _Holder(nnx.Module):
@@ -89,12 +98,21 @@ def with_coded(model: GPT, weights: Mapping[str, Coded]) -> GPT:
     return model
 
 
+def coded_weights(model: GPT) -> dict[str, Coded]:
+    """The inverse of `with_coded`."""
+    layers = ((path, layer) for path, layer in nnx.iter_modules(model) if isinstance(layer, _Holder))
+    return {".".join(map(str, (*path, "weight"))): layer.coded for path, layer in layers}
+
+
+def can_be_coded(name: str, shape: tuple[int, ...]) -> bool:
+    """Embeddings, routers, norms and biases stay as they are."""
+    is_matrix = name.startswith(("blocks.", "head.")) and name.endswith(".weight") and len(shape) > 1
+    return is_matrix and ".router." not in name and ".shared_gate." not in name
+
+
 def scheme_of(name: str, shape: tuple[int, ...], scheme: Scheme) -> Scheme | None:
-    """How `scheme` rounds that weight. Embeddings, routers, norms and biases stay as they are."""
-    if name == "head.weight":
-        return "int8"
-    is_matrix = name.startswith("blocks.") and name.endswith(".weight") and len(shape) > 1
-    return scheme if is_matrix and ".router." not in name and ".shared_gate." not in name else None
+    """How `scheme` rounds that weight. The head loses nothing in int8, and much in fewer bits."""
+    return None if not can_be_coded(name, shape) else "int8" if name == "head.weight" else scheme
 
 
 def quantized(model: GPT, scheme: Scheme) -> GPT:

@@ -25,7 +25,7 @@ from .metrics import has_rows
 # Where the model, tokenizer and data came from does not matter: they are compared by content.
 _UNRECORDED = (
     *("data", "text_field", "split_special_tokens", "tokenizer", "chat_template", "model", "lora"),
-    *("out", "show_data", "prompt", "sample_tokens", "temperature", "processes"),
+    *("quantize", "out", "show_data", "prompt", "sample_tokens", "temperature", "processes"),
 )
 # A finished run stays finished when these change.
 _HARMLESS = (
@@ -194,6 +194,7 @@ def _conflicts(
             "data_weights": settings.get("data_weights", []),
             # An adapter knows its base by the fingerprint, so that base may move.
             **{f"lora.{key}": (run.adapter or {}).get(key) for key in ("rank", "alpha", "targets")},
+            "quantize": (run.adapter or {}).get("quantize"),
             "init_from": run.adapter["fingerprint"] if run.adapter else settings.get("init_from"),
         }
 

@@ -13,7 +13,9 @@ import safetensors.numpy
 from jaxattn.checkpoints.formats.tensor import Contents, StoredTensor, counts, require_length, view
 from jaxattn.utils.files import MAX_JSON_BYTES
 
-_FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+_DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
+_DTYPES |= {"I8": "int8", "U8": "uint8", "I32": "int32", "I64": "int64"}
 _LENGTH_BYTES = 8
 
 
@@ -36,7 +38,7 @@ def read_safetensors(path: Path, data: memoryview) -> Contents:
     tensors = {}
     for name, entry in entries.items():
         shape, (first, last) = counts(entry["shape"]), entry["data_offsets"]
-        if (dtype := _FLOATS.get(entry["dtype"])) and math.prod(shape):
+        if (dtype := _DTYPES.get(entry["dtype"])) and math.prod(shape):
             read = functools.partial(view, data[start + first : start + last], dtype, shape)
             tensors[name] = StoredTensor(dtype, shape, read)
         else:

@@ -28,6 +28,8 @@ FLOATS: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
     "float64": np.dtype(np.float64),
 }
+_OF_CODES = ("float8_e4m3fn", "float8_e8m0fnu", "int8", "uint8", "int32", "int64")
+READABLE = FLOATS | {name: np.dtype(name) for name in _OF_CODES}
 MAX_RANK = 8
 _SMALL_TENSOR = 2**20
 # What Python raises when bytes or decoded values are not what the format promises.
@@ -43,7 +45,7 @@ def _unreadable() -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class StoredTensor:
-    """A tensor that has not been read yet. One that is not of `FLOATS`, such as a mask, has no `read`."""
+    """A tensor that has not been read yet. One that is not of `READABLE`, such as a mask, has no `read`."""
 
     dtype: str
     shape: Shape
@@ -115,18 +117,18 @@ def view(
     data: memoryview, dtype: str, shape: Shape, *, offset: int = 0, strides: Sequence[int] | None = None
 ) -> np.ndarray:
     """View `data` as a tensor, which must lie inside it. Offset and strides count elements."""
-    item = FLOATS[dtype].itemsize
+    item = READABLE[dtype].itemsize
     available = len(data) // item
     if strides is None:
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if 0 in shape:
-        return np.empty(shape, FLOATS[dtype])
+        return np.empty(shape, READABLE[dtype])
     # With a stride of 0, a few bytes could claim any size.
     if last >= available or math.prod(shape) > max(available, _SMALL_TENSOR):
         raise ValueError(f"a tensor claims the shape {list(shape)}, and its data has {available} values")
     byte_strides = [stride * item if size > 1 else item for size, stride in zip(shape, strides, strict=True)]
-    array = np.ndarray(shape, FLOATS[dtype], data, offset * item, byte_strides)
+    array = np.ndarray(shape, READABLE[dtype], data, offset * item, byte_strides)
     _unmap_after(array, data.obj)
     return array
 

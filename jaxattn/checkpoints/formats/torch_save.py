@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxattn.checkpoints.formats.pickles import PersistentId, Record, Unpickler, as_mapping, as_settings
 from jaxattn.checkpoints.formats.tensor import (
-    FLOATS,
+    READABLE,
     Contents,
     StoredTensor,
     Window,
@@ -166,7 +166,7 @@ def _tensor(path: Path, record: Record, storages: _Storages) -> StoredTensor:
     extras = rest[2:]  # after requires_grad and the hooks
     if record.name.endswith("_v3"):
         dtype = extras.pop(0).name.removeprefix("torch.")
-    if dtype not in FLOATS:
+    if dtype not in READABLE:
         return StoredTensor(dtype, counts(shape))
     storage = storages(key)
     array = functools.partial(

@@ -1,6 +1,7 @@
 """Our own checkpoints: a converted or saved model, and the weights of a training run.
 
-jaxattn.json        format_version, model (a GPTConfig), dtype, float32_parts, fits_fp16, checksums
+jaxattn.json        format_version, model (a GPTConfig), dtype, float32_parts, fits_fp16, checksums,
+                    and from version 3 `quantized`: the `Form` of each such weight
 weights/            an Orbax checkpoint: a flat dict of arrays under their stored names
 tokenizer.json...   the source's tokenizer files and generation config
 
@@ -24,19 +25,22 @@ from orbax.checkpoint import v1 as ocp
 from jaxattn.architectures.layout import slots
 from jaxattn.checkpoints.adapters import Adapter, Record
 from jaxattn.checkpoints.formats.tensor import FLOATS, StoredTensor
+from jaxattn.checkpoints.quantized.packed import CODE_DTYPES, Form, Packed, Rows
 from jaxattn.checkpoints.source import Piece, Source, Weight, group_by_size
 from jaxattn.checkpoints.store import MODEL_FILE, checksums, runs
 from jaxattn.errors import CheckpointError
 from jaxattn.hardware import default_hardware
 from jaxattn.model.config import GPTConfig
 from jaxattn.model.gpt import part_names
+from jaxattn.model.quantized import can_be_coded
 from jaxattn.text.tokenizer import TOKENIZER_FILES
 from jaxattn.utils.files import PathLike, check_format_version, read_json, write_json
 from jaxattn.utils.folders import Output, whole_folder
 from jaxattn.utils.settings import Settings
 from jaxattn.utils.terminal import quoted
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_UNQUANTISED_VERSION = 2  # a model gets the oldest version that holds it
 WEIGHTS_FOLDER = "weights"
 CHECKPOINTABLE = "state"  # what Orbax calls the one checkpointable of a save in parts
 OUTPUT = Output((MODEL_FILE,), (WEIGHTS_FOLDER, *TOKENIZER_FILES))
@@ -58,15 +62,17 @@ def write_description(
     float32_parts: Iterable[str],
     *,
     fits_fp16: bool,
+    forms: dict[str, Form] | None = None,
     extra: dict[str, Any] | None = None,
 ) -> None:
     """Call it last, since it lists the folder's files."""
     values = {
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSION if forms else _UNQUANTISED_VERSION,
         "model": config.to_dict(),
         "dtype": dtype,
         "float32_parts": list(float32_parts),
         "fits_fp16": fits_fp16,
+        **({"quantized": {name: form._asdict() for name, form in forms.items()}} if forms else {}),
         **(extra or {}),
     }
     write_json(folder / MODEL_FILE, values | checksums.entries(values, checksums.list_files(folder)))
@@ -134,13 +140,27 @@ def open_model(folder: Path) -> Source:
     with unreplaced():
         warnings = checksums.verify_model(path, values)
         record = Record.read(path, values)
-        weights = _weights(folder.resolve() / WEIGHTS_FOLDER, CHECKPOINTABLE, config, record, unreplaced)
+        forms = _forms(description)
+        weights = _weights(
+            folder.resolve() / WEIGHTS_FOLDER, CHECKPOINTABLE, config, record, unreplaced, forms
+        )
     if record is not None:
         return Adapter(config, weights, (folder,), warnings=warnings, record=record)
     fits_fp16 = description.take("fits_fp16", bool, False)
     return Source(
         config, weights, (folder,), warnings=warnings, float32_parts=tuple(parts), fits_fp16=fits_fp16
     )
+
+
+def _forms(description: Settings) -> dict[str, Form]:
+    section, forms = description.take("quantized", dict, {}), {}
+    for name in section:
+        own = Settings(Settings(section, description.origin).take(name, dict), description.origin)
+        kinds = zip(Form._fields, (str, int, str, bool, int), strict=True)
+        form = forms[name] = Form(*(own.take(field, kind) for field, kind in kinds))
+        if form.kind not in CODE_DTYPES or form.scales not in FLOATS or form.group < 1 or form.columns < 0:
+            raise CheckpointError(f"{description.origin} is damaged: {quoted(name)} has no valid form.")
+    return forms
 
 
 @contextlib.contextmanager
@@ -223,6 +243,7 @@ def _weights(
     config: GPTConfig,
     adapter: Record | None,
     guard: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    forms: dict[str, Form] | None = None,
 ) -> dict[str, Weight]:
     """Check the stored arrays against `config`, and read them a batch at a time when asked."""
     problem = f"The weights in {quoted(path)} are missing or damaged"
@@ -233,29 +254,43 @@ def _weights(
         stored = {name: (tuple(x.shape), np.dtype(x.dtype).name) for name, x in (found or {}).items()}
     if found is None:  # Orbax only logs why
         raise CheckpointError(f"{problem}: their index cannot be read. {cure}")
-    wanted = adapter.lora.shapes(config) if adapter else {x.name: x.shape for x in slots(config, stored)}
+    shapes = adapter.lora.shapes(config) if adapter else {x.name: x.shape for x in slots(config, stored)}
+    forms = {name: form for name, form in (forms or {}).items() if can_be_coded(name, shapes.get(name, ()))}
+    coded = {name: form.shapes(shapes[name]) for name, form in forms.items()}
+    arrays = {name: coded[name].named(name) if name in coded else {name: None} for name in shapes}
+    wanted = {
+        key: like.shape if like else shapes[key] for own in arrays.values() for key, like in own.items()
+    }
+    dtypes = {key: [like.dtype.name] for own in arrays.values() for key, like in own.items() if like}
     for name in (*wanted, *stored):
         shape, dtype = stored.get(name, (None, None))
-        if shape != wanted.get(name) or dtype not in FLOATS:
+        if shape != wanted.get(name) or dtype not in dtypes.get(name, FLOATS):
             raise CheckpointError(
                 f"{problem}: {quoted(name)} is {'absent' if shape is None else f'{dtype}{list(shape)}'}, "
                 f"and the config gives {list(wanted[name]) if name in wanted else 'no such weight'}."
             )
 
     # Each call of Orbax costs some tens of milliseconds, so neighbours are read together.
-    sizes = {name: math.prod(shape) * FLOATS[stored[name][1]].itemsize for name, shape in wanted.items()}
-    batches = group_by_size(sizes, _BATCH_BYTES)
+    sizes = {name: math.prod(shape) * np.dtype(dtype).itemsize for name, (shape, dtype) in stored.items()}
+    batches = group_by_size({name: sum(sizes[key] for key in arrays[name]) for name in shapes}, _BATCH_BYTES)
 
     @functools.lru_cache(maxsize=1)
     def read_batch(index: int) -> dict[str, Any]:
         context = ocp.Context()
         context.pytree.loading.partial_load = True
         # An array of no bytes asks for NumPy, whatever devices the weights were saved from.
-        like = {name: np.broadcast_to(np.zeros((), stored[name][1]), wanted[name]) for name in batches[index]}
+        keys = (key for name in batches[index] for key in arrays[name])
+        like = {key: np.broadcast_to(np.zeros((), stored[key][1]), wanted[key]) for key in keys}
         with guard(), orbax_errors(problem, cure), context, orbax_alias(path) as alias:
             return ocp.load(alias, like, checkpointable_name=checkpointable)
 
+    def rows(name: str, batch: int) -> Rows:
+        values = [read_batch(batch)[key] for key in arrays[name]]
+        return Rows.of(jax.tree.unflatten(jax.tree.structure(coded[name]), values))
+
     def weight(name: str, batch: int) -> Weight:
+        if name in forms:
+            return Weight.of_packed(name, Packed(forms[name], shapes[name], lambda: rows(name, batch)))
         tensor = StoredTensor(stored[name][1], wanted[name], lambda: read_batch(batch)[name])
         return Weight((Piece(name, tensor),))
 

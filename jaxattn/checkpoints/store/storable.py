@@ -8,12 +8,15 @@ import numpy as np
 from flax import nnx
 
 from jaxattn.checkpoints.formats.tensor import FLOATS
+from jaxattn.checkpoints.quantized.packed import Form
 from jaxattn.errors import InputError
 from jaxattn.model.attention import Attention
 from jaxattn.model.config import EXPERT_FIELDS, GPTConfig
 from jaxattn.model.gpt import GPT
 from jaxattn.model.layers import Linear, Norm
+from jaxattn.model.lora import is_factor
 from jaxattn.model.mlp import MLP
+from jaxattn.model.quantized import can_be_coded, coded_weights, with_coded
 from jaxattn.model.router import Router
 from jaxattn.model.weights import abstract_model, named_weights
 from jaxattn.utils.terminal import quoted
@@ -22,7 +25,16 @@ from jaxattn.utils.terminal import quoted
 def check_storable(model: GPT) -> None:
     if not isinstance(model.config, GPTConfig):
         raise InputError(f"model.config is a {type(model.config).__name__}; set it to a GPTConfig.")
-    if difference := next(_differences(model, abstract_model(model.config)), None):
+    rebuilt = abstract_model(model.config)
+    if coded := coded_weights(model):
+        if any(map(is_factor, named_weights(model))):
+            raise InputError(
+                "The model has a LoRA adapter beside its quantised weights, which save cannot store. Keep "
+                "the run, or merge the two with `jaxattn convert`."
+            )
+        shapes = {name: x.shape for name, x in named_weights(rebuilt).items() if can_be_coded(name, x.shape)}
+        rebuilt = with_coded(rebuilt, {x: Form.of(coded[x]).shapes(shapes[x]) for x in coded if x in shapes})
+    if difference := next(_differences(model, rebuilt), None):
         raise InputError(
             f"The model is not the one that its config describes, so load could not rebuild it: "
             f"{difference}. Set model.config to one that fits, with dataclasses.replace, or save "
@@ -38,7 +50,7 @@ def _differences(model: GPT, rebuilt: GPT) -> Iterator[str]:
             yield f"the config has no weight {quoted(name)}"
         elif not isinstance(weight, jax.Array | np.ndarray):
             yield f"{quoted(name)} is a {type(weight).__name__}, not an array"
-        elif weight.dtype.name not in FLOATS:
+        elif weight.dtype.name not in (*FLOATS, wanted[name].dtype.name):
             yield f"{quoted(name)} is {weight.dtype.name}, not one of {', '.join(FLOATS)}"
         elif weight.shape != (shape := wanted[name].shape):
             yield f"{quoted(name)} has the shape {list(weight.shape)}, and the config gives {list(shape)}"
