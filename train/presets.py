@@ -85,7 +85,8 @@ def _section[T](kind: type[T], table: dict[str, Any], prefix: str) -> T:
 
 
 def _typed(key: str, value: Any, kind: Any) -> Any:
-    if isinstance(kind, types.UnionType):  # TOML has no null, so an optional key that is there has a value
+    # TOML has no null, so an optional key that is there has a value.
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
         kind = typing.get_args(kind)[0]
     if typing.get_origin(kind) is Literal:
         if value not in (choices := typing.get_args(kind)):

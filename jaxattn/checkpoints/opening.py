@@ -191,12 +191,14 @@ def _open_foreign(weights: Path, given: Path | None) -> Source:
                 "Take the model in 16 or 32 bits, and pass --quantize."
             )
         state = StateDict(unpacked(contents.tensors, method, quoted(weights)), quoted(weights))
-        if method.rounds_activations:
-            warnings.append(
-                f"{quoted(weights)} was made to run with quantised activations. Here only its weights are "
-                "quantised: activations, keys and values stay in the model's dtype."
-            )
     source = state.match(config, layout, settings.origin)
+    if method is not None and method.rounds_activations:
+        by_channel = any(x.form.kind == "fp8" and x.form.group == x.shape[-1] for x in source.packed.values())
+        warnings.append(
+            f"{quoted(weights)} was made to run with quantised activations. Here only its weights are: "
+            "activations stay in the model's dtype"
+            + (", except that fp8 tensor cores round the rows of a large batch." if by_channel else ".")
+        )
     source = dataclasses.replace(source, folders=(weights.parent, folder))
     warnings += [
         f"{quoted(path)} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that repository."

@@ -1,4 +1,7 @@
-"""Rounding a matrix to 8 or 4 bits. It needs no data, and runs where the matrix lies."""
+"""Rounding a matrix to 8 or 4 bits. It needs no data, and runs where the matrix lies.
+
+A LoRA run rounds its base each time it is opened, so a scheme must keep giving the same codes.
+"""
 
 import functools
 from typing import Literal, get_args

@@ -301,7 +301,7 @@ def test_names_and_paths_stay_text(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 3}, "format version 3.*Upgrade"),
+        ({"format_version": 4}, "format version 4.*Upgrade"),
         ({"format_version": "1"}, "format_version"),
         ({"model": {"widht": 60}}, "widht.*width"),
         ({"model": {}}, r"token_embedding\.weight.*\[257, 60\].*\[50257, 768\]"),

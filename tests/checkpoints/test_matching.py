@@ -71,7 +71,7 @@ def test_untied_without_a_head_is_an_error(tmp_path):
         ({"score.weight": np.ones((2, 56))}, {}, r"score\.weight.*left over"),
         ({"module.model.norm.weight": np.ones(56)}, {}, "has both"),
         ({"model.norm.weight": np.ones((1, 56))}, {}, r"norm\.weight.*\[1, 56\].*\[56\]"),
-        ({"model.norm.weight": np.ones(56, np.int8)}, {}, r"norm\.weight.*'I8'"),
+        ({"model.norm.weight": np.ones(56, np.int8)}, {}, r"norm\.weight.*'int8'"),
         ({}, {"num_hidden_layers": 1, "layer_types": DROP}, r"layers\.1\..*left over"),
         ({}, {"num_hidden_layers": 3, "layer_types": DROP}, r"layers\.2\..*is missing"),
     ],

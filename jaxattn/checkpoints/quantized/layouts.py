@@ -70,10 +70,11 @@ class _Reader:
         zeros = self._take(f"{layer}qzeros", ["int32"], (groups, outputs // 8))
 
         def by_output(tensor: StoredTensor) -> np.ndarray:
-            both = np.empty((outputs // 2, tensor.shape[0]), np.uint8)
-            copy_values(np.ascontiguousarray(tensor.read()).view(np.uint8).T, both)
-            fields = np.stack([both & 15, both >> 4], axis=1).reshape(outputs // 8, 8, -1)
-            return fields[:, _AWQ_PLACES].reshape(outputs, -1)
+            turned = _turned(tensor.read())
+            fields = np.empty((len(turned), 8, turned.shape[1]), np.uint8)
+            for output, place in enumerate(_AWQ_PLACES):
+                np.right_shift(turned, 4 * place, out=fields[:, output], casting="unsafe")
+            return np.bitwise_and(fields, 15, out=fields).reshape(outputs, -1)
 
         arrays = lambda: by_output(words), lambda: scales().T, lambda: by_output(zeros)
         return self._integers(name, shape, 4, group, scales().dtype.name, *arrays)
@@ -91,7 +92,7 @@ class _Reader:
         def zeros() -> np.ndarray:
             return _fields(stored.read().view(np.uint32) + ones, bits)[:, :outputs].T
 
-        arrays = lambda: _fields(words.read().T, bits), lambda: scales().T, zeros
+        arrays = lambda: _fields(_turned(words.read()), bits), lambda: scales().T, zeros
         order = self._order(f"{layer}g_idx", inputs, group)
         return self._integers(name, shape, bits, group, scales().dtype.name, *arrays, order)
 
@@ -264,6 +265,11 @@ class _Reader:
             f"The tensor {quoted(name)} in {self.origin} {problem}. Check that the checkpoint is whole and "
             "the config is its own."
         )
+
+
+def _turned(words: np.ndarray) -> np.ndarray:
+    copy_values(words.T, turned := np.empty(words.shape[::-1], words.dtype))
+    return turned
 
 
 def _fields(words: np.ndarray, bits: int) -> np.ndarray:

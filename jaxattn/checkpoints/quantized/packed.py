@@ -155,8 +155,6 @@ def _copy(x: np.ndarray) -> np.ndarray:
 @functools.partial(jax.jit, static_argnums=1)
 def _widen(coded: Coded, inputs: int) -> jax.Array:
     matrix = coded.matrix.dequantize(jnp.float32)
-    return (
-        matrix
-        if coded.columns is None
-        else jnp.zeros_like(matrix[:, :inputs]).at[:, coded.columns].add(matrix)
-    )
+    if coded.columns is None:
+        return matrix
+    return matrix[:, jnp.argsort(coded.columns)].reshape(len(matrix), inputs, -1).sum(2)
