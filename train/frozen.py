@@ -38,8 +38,6 @@ class FrozenBase:
         quantize = config.quantize
         assert asked.rank is not None
         targets = () if asked.targets in (("all",), ("all-linear",)) else asked.targets
-        if not targets and source.layout in adapters.layouts_of(source.config):  # Phi-3's are packed
-            targets = adapters.short_names(list(adapters.all_targets(source.config, source.layout)))
         lora = LoRA(asked.rank, 2.0 * asked.rank if asked.alpha is None else asked.alpha, targets)
         if isinstance(source, Adapted):
             earlier = source.adapter
@@ -50,7 +48,7 @@ class FrozenBase:
                 quantize or earlier.record.quantize,
             )
             say(f"{config.init_from} is an adapter, and goes on with its own rank, alpha and targets.")
-        layout, chosen = lora.resolve(source.config)
+        layout, chosen = lora.resolve(source.config, None if earlier else source.layout)
         lora = dataclasses.replace(lora, targets=adapters.names_of(chosen, source.config, layout))
         # A frozen weight cannot grow away from an overflow, so the parts that float16 fails stay in float32.
         conversion = plan_conversion(source, dtype, keep_float32=not source.fits_fp16, quantize=quantize)

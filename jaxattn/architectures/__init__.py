@@ -30,7 +30,7 @@ FAMILIES = (
     *(gemma.GEMMA, gemma.GEMMA2, gemma.GEMMA3, gemma.GEMMA3_MULTIMODAL),
     *(phi3.FAMILY, olmo2.FAMILY, smollm3.FAMILY),
     *(mixtral.FAMILY, qwen_moe.QWEN2, qwen_moe.QWEN3, gpt_oss.FAMILY, deepseek.FAMILY),
-    *(gemma4.FAMILY, gemma4.MULTIMODAL),
+    *(deepseek.KIMI, *gemma4.FAMILIES),
 )
 LAYOUTS = (*(family.layout for family in FAMILIES), torchtitan.LAYOUT)
 MODEL_TYPES = ", ".join(family.model_type for family in FAMILIES)

@@ -119,3 +119,4 @@ def _mscales(config: GPTConfig) -> Values:
 
 
 FAMILY = Family("deepseek_v3", "DeepseekV3ForCausalLM", LAYOUT, _read, _write, bos_id=0, eos_id=1)
+KIMI = Family("kimi_k2", "DeepseekV3ForCausalLM", LAYOUT, _read, bos_id=0, eos_id=1)

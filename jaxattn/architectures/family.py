@@ -32,7 +32,7 @@ class Family:
     layout: Layout
     read: Callable[[Settings], Values]
     """Takes the keys that it knows, and returns fields of `GPTConfig`. The keys that it leaves are judged."""
-    write: Callable[[GPTConfig], Values | None]
+    write: Callable[[GPTConfig], Values | None] = lambda config: None
     """The nearest config.json, or None. Export reads it back, and so finds the options that it lacks."""
     bos_id: int | None = None
     eos_id: int | None = None

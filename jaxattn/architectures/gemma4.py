@@ -140,6 +140,21 @@ def _read_multimodal(settings: Settings) -> Values:
     return _read(settings)
 
 
+def _read_unified(settings: Settings) -> Values:
+    """The 12B, whose text model has no experts and no per-layer inputs."""
+    for key, default in (("sliding_window", 1024), ("max_position_embeddings", 262144)):
+        settings.put(key, settings.take(key, int, default))
+    for key, absent in (("hidden_size_per_layer_input", 0), ("enable_moe_block", False)):
+        settings.require(key, absent)
+        settings.put(key, absent)
+    return _read(settings)
+
+
+def _read_unified_multimodal(settings: Settings) -> Values:
+    gemma.keep_text_config(settings, "gemma4_unified_text", _TOKEN_KEYS)
+    return _read_unified(settings)
+
+
 def _write(config: GPTConfig) -> Values | None:
     if not config.value_norm:
         return None
@@ -178,11 +193,10 @@ def _tokenizer_class(config: GPTConfig) -> str | None:
 
 
 _family = functools.partial(Family, bos_id=2, eos_id=1, tokenizer_class=_tokenizer_class)
-FAMILY = _family("gemma4_text", "Gemma4ForCausalLM", LAYOUT, _read, _write)
-MULTIMODAL = _family(
-    "gemma4",
-    "Gemma4ForConditionalGeneration",
-    dataclasses.replace(LAYOUT, trunk="model.language_model."),
-    _read_multimodal,
-    lambda _: None,
+_INNER = dataclasses.replace(LAYOUT, trunk="model.language_model.")
+FAMILIES = (
+    _family("gemma4_text", "Gemma4ForCausalLM", LAYOUT, _read, _write),
+    _family("gemma4", "Gemma4ForConditionalGeneration", _INNER, _read_multimodal),
+    _family("gemma4_unified_text", "Gemma4UnifiedForCausalLM", LAYOUT, _read_unified),
+    _family("gemma4_unified", "Gemma4UnifiedForConditionalGeneration", _INNER, _read_unified_multimodal),
 )

@@ -38,9 +38,9 @@ class LoRA:
     def scale(self) -> float:
         return self.alpha / self.rank
 
-    def resolve(self, config: GPTConfig) -> tuple[Layout, list[Target]]:
+    def resolve(self, config: GPTConfig, preferred: Layout | None = None) -> tuple[Layout, list[Target]]:
         """The rows that get an update, and the family whose names the targets are."""
-        for layout in layouts_of(config):
+        for layout in sorted(layouts_of(config), key=lambda layout: layout != preferred):
             targets = list(all_targets(config, layout))
             if all(any(_matches(x, wanted) for x in targets) for wanted in self.targets):
                 chosen = [x for x in targets if any(_matches(x, wanted) for wanted in self.targets)]
@@ -204,6 +204,7 @@ def names_of(chosen: Sequence[Target], config: GPTConfig, layout: Layout) -> tup
     short = short_names(chosen)
     is_whole = len(chosen) == sum(target.part in short for target in all_targets(config, layout))
     is_whole &= not any(name.rpartition(".")[2] in short for name in _frozen(config, layout))
+    is_whole &= "language_model" not in layout.trunk  # a vision tower has modules of the same short names
     return short if is_whole else tuple(target.name for target in chosen)
 
 

@@ -32,7 +32,7 @@ _TRAINING_STATE = re.compile(
     r"|(step|epoch|iter_num|global_step|loss|val_loss|best_val_loss|(\w+_)?rng(_state)?)$"
 )
 _OTHER_MODALITIES = frozenset(
-    ("vision_tower", "multi_modal_projector", "audio_tower", "embed_vision", "embed_audio")
+    ("vision_tower", "multi_modal_projector", "audio_tower", "embed_vision", "embed_audio", "vision_embedder")
 )
 _ROWS_A_COMPARISON = 4096
 

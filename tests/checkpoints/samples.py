@@ -27,13 +27,17 @@ EXPERT_CASES = (
 FAMILY_CASES = (
     *("gemma_tied", "gemma2_soft_caps", "gemma3_two_ropes", "gemma3_multimodal", "phi3_partial_rope"),
     *("olmo2_post_norms", "smollm3_no_rope", "ministral_mixed_windows", "qwen3_yarn"),
-    *("gemma4_shared_layers", *EXPERT_CASES),
+    *("gemma4_shared_layers", "gemma4_unified", *EXPERT_CASES),
 )
 # One for each family, format and kind of config.
 _REPRESENTATIVE = (
     *("gpt2_scaling_keys", "gpt2_legacy_format", "nanogpt_compiled", "llmc_bf16", "dcp_torchtitan"),
     *("llama3_rope_tied", "mistral_sliding_window", "qwen2_window_in_later_layers", "qwen3_qk_norm"),
-    *(case for case in FAMILY_CASES if case not in ("mixtral_window", "deepseek_v3_whole_queries")),
+    *(
+        case
+        for case in FAMILY_CASES
+        if case not in ("mixtral_window", "deepseek_v3_whole_queries", "gemma4_unified")
+    ),
 )
 DROP = object()
 

@@ -89,6 +89,7 @@ def test_a_multimodal_checkpoint_gives_its_text_model_and_says_so(case):
         ("phi3_partial_rope", {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}}),
         ("phi3_partial_rope", {"full_attn_mod": 1, "interpolate_factor": 1}),
         ("qwen3_moe_yarn", {"use_qk_norm": True}),
+        ("deepseek_v3_whole_queries", {"model_type": "kimi_k2"}),
         ("smollm3_no_rope", {"layer_types": DROP, "no_rope_layers": DROP}),
         ("ministral_mixed_windows", {"model_type": "mistral"}),
         ("qwen3_yarn", {"max_position_embeddings": 20}),
@@ -104,7 +105,8 @@ def test_a_multimodal_checkpoint_gives_its_text_model_and_says_so(case):
 )
 def test_an_older_spelling_gives_the_same_model(case, changes, tmp_path):
     source = open_source(copy_of(case, tmp_path, **changes))
-    assert (source.config, source.notes) == (config_of(source_of(case)), ())
+    notes = [note for note in source.notes if not note.startswith("Skipped")]
+    assert (source.config, notes) == (config_of(source_of(case)), [])
 
 
 @pytest.mark.parametrize(
@@ -193,8 +195,19 @@ def test_an_adapter_of_phi3_has_its_packed_modules(tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("case", ["phi3_partial_rope", "gemma3_multimodal"])
-def test_an_adapter_that_peft_would_not_find_in_the_base_is_refused(case, tmp_path):
-    run = tuned(case, tmp_path, "--lora.rank", "2", "--lora.targets", "q_proj")
+@pytest.mark.parametrize("case", ["gemma3_multimodal", "gemma4_multimodal"])
+def test_an_adapter_of_a_multimodal_base_names_only_its_text_model(case, tmp_path):
+    run, out = tuned(case, tmp_path, "--lora.rank", "2", "--lora.targets", "q_proj"), tmp_path / "out"
+    export_main([run, str(out), "--adapter"])
+    targets = json.loads((out / "adapter_config.json").read_text())["target_modules"]
+    layers = range(config_of(source_of(case)).num_layers)
+    assert targets == [f"model.language_model.layers.{layer}.self_attn.q_proj" for layer in layers]
+    tokens = expected(case)["input_ids"]
+    np.testing.assert_allclose(*(jaxattn.load(x, dtype="float32")(tokens) for x in (run, out)), atol=1e-5)
+
+
+@pytest.mark.exhaustive
+def test_an_adapter_that_peft_would_not_find_in_the_base_is_refused(tmp_path):
+    run = tuned("phi3_partial_rope", tmp_path, "--lora.rank", "2", "--lora.targets", "q_proj")
     with pytest.raises(CheckpointError, match=r"has no module .*q_proj"):
         export_main([run, str(tmp_path / "out"), "--adapter"])

@@ -148,6 +148,15 @@ def gemma3_multimodal(folder):
     make.write_expected(model, folder)
 
 
+def save_gemma4(model, folder):
+    model.eval().requires_grad_(False).set_attn_implementation("eager")
+    for name, parameter in model.named_parameters():
+        scale = 1 / 4 if "embed_tokens" in name else 1
+        parameter.copy_(scale * make.random_weight(name, parameter.shape).to(BF16))
+    randomise_special_weights(model)
+    make.save_hf_bf16(model, folder)
+
+
 def gemma4_multimodal(folder):
     """With experts, and with the keys for the global layers' heads as Google publishes them."""
     text = make.LLAMA_SIZES | SIZES | GEMMA4 | {"tie_word_embeddings": True, "pad_token_id": 0}
@@ -160,18 +169,25 @@ def gemma4_multimodal(folder):
         text_config=copy.deepcopy(text), vision_config=vision, eos_token_id=[1, 6]
     )
     model = transformers.Gemma4ForConditionalGeneration(config)
-    model.eval().requires_grad_(False).set_attn_implementation("eager")
-    for name, parameter in model.named_parameters():
-        scale = 1 / 4 if "embed_tokens" in name else 1
-        parameter.copy_(scale * make.random_weight(name, parameter.shape).to(BF16))
-    randomise_special_weights(model)
-    make.save_hf_bf16(model, folder)
+    save_gemma4(model, folder)
     make.edit_config(folder / "model", text_config=text)
     model.config.vocab_size = SIZES["vocab_size"]
     make.write_expected(model, folder)
 
 
-MULTIMODAL = {"gemma3_multimodal": gemma3_multimodal, "gemma4_multimodal": gemma4_multimodal}
+def gemma4_unified(folder):
+    text = make.LLAMA_SIZES | SIZES | GEMMA4 | {"tie_word_embeddings": True, "pad_token_id": 0}
+    text |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    text = {key: value for key, value in text.items() if "per_layer_input" not in key}
+    model = transformers.Gemma4UnifiedForConditionalGeneration(
+        transformers.Gemma4UnifiedConfig(text_config=text)
+    )
+    save_gemma4(model, folder)
+    model.config.vocab_size = SIZES["vocab_size"]
+    make.write_expected(model, folder)
+
+
+MULTIMODAL = {x.__name__: x for x in (gemma3_multimodal, gemma4_multimodal, gemma4_unified)}
 
 
 def main():
