@@ -1,10 +1,11 @@
 """`load`, `save` and `convert`: a source in a chosen dtype, in memory or as a checkpoint of ours."""
 
 import dataclasses
+import itertools
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,13 @@ from jaxattn.checkpoints.store.storable import check_storable
 from jaxattn.checkpoints.tokenizer_files import merge_generation_ids, open_tokenizer_files
 from jaxattn.dtypes import choose_dtype
 from jaxattn.errors import CheckpointError, InputError
-from jaxattn.inference.checks import check_model
+from jaxattn.inference.checks import check_model, whole_number
 from jaxattn.model.config import GPTConfig
 from jaxattn.model.gpt import GPT, part_names
 from jaxattn.model.lora import with_lora
 from jaxattn.model.quantized import coded_weights, with_coded
 from jaxattn.model.rounding import Scheme, checked_scheme
+from jaxattn.model.tensor_parallel import TensorParallelGPT, tensor_devices
 from jaxattn.model.weights import abstract_model, named_weights, stored_dtype, with_weights
 from jaxattn.text.tokenizer import TOKENIZER_FILE, Tokenizer, whole_json
 from jaxattn.utils.files import PathLike
@@ -49,6 +51,7 @@ def load(
     implementation: str | None = None,
     adapter: PathLike | None = None,
     quantize: str | None = None,
+    tensor_parallel: int = 1,
 ) -> GPT:
     """Read a PyTorch checkpoint, a converted model or a training run as a `GPT`.
 
@@ -62,6 +65,7 @@ def load(
         adapter: A PEFT folder or a LoRA run, to merge into `source`. Over a quantised base it stays apart.
         quantize: "fp8", "int8" or "int4", to round the matrices as they are read. A quantised source
             stays so without it.
+        tensor_parallel: Split the model over so many of this process's devices.
 
     Raises:
         CheckpointError: The source is damaged or unsupported, or it overflows float16.
@@ -70,13 +74,15 @@ def load(
     dispatch.Request.of(implementation)  # a wrong name is refused before any weights are read
     chosen, _ = choose_dtype(dtype)
     scheme = None if quantize is None else checked_scheme(quantize)
+    shards = whole_number("tensor_parallel", tensor_parallel, 1)
+    opened = open_source(source, config) if adapter is None else open_source(adapter, config, source)
+    devices = tensor_devices(opened.config, shards)
     with checkpoint_errors():
-        opened = open_source(source, config) if adapter is None else open_source(adapter, config, source)
         conversion = plan_conversion(opened, chosen, keep_float32=keep_float32, quantize=scheme, merge=False)
         conversion.refuse_overflow()
         for warning in conversion.warnings:
             _log.warning("%s", warning)
-        model = conversion.load(implementation)
+        model = conversion.load(implementation, devices)
     for name, error in conversion.errors.items():
         _log.info("Rounding changed %s by %.2f%%.", name, 100 * error)
     return model
@@ -104,6 +110,7 @@ def save(
         InputError: The model is no longer what its config describes, or another argument is wrong.
     """
     check_model(model)
+    model = model.on_host() if isinstance(model, TensorParallelGPT) else model
     check_storable(model)
     if not isinstance(tokenizer, tokenizers.Tokenizer | str | os.PathLike | None):
         raise InputError(
@@ -182,17 +189,21 @@ class Conversion:
         coded = {name: x.form.shapes(x.shape) for name, x in self.source.packed.items()}
         return with_coded(model, coded) if coded else model
 
-    def load(self, implementation: str | None = None) -> GPT:
+    def load(self, implementation: str | None = None, devices: Sequence[jax.Device] = ()) -> GPT:
+        """Several `devices` split the model among them."""
         model = self.model(self.source.config, implementation=implementation)
         # A CPU array could otherwise share the mapped file's pages, and change or crash when the file does.
-        weights = {
-            name: jax.device_put(weight).block_until_ready() for name, weight in self.weights(copy=True)
-        }
+        weights = self.weights(copy=True)
         if self.adapter is not None:
-            lora = self.adapter.record.lora
+            lora, factors = self.adapter.record.lora, self.adapter.weights.items()
             model = with_lora(model, lora.resolve(model.config)[1], lora.rank, lora.scale)
-            weights |= {name: jnp.array(x.read(np.float32)) for name, x in self.adapter.weights.items()}
-        return with_weights(model, weights)
+            weights = itertools.chain(weights, ((name, np.array(x.read(np.float32))) for name, x in factors))
+        split = TensorParallelGPT.of(model, devices) if len(devices) > 1 else None
+        placed = {
+            name: (jax.device_put(x) if split is None else split.place(name, x)).block_until_ready()
+            for name, x in weights
+        }
+        return with_weights(model if split is None else split, placed)
 
     def write(self, destination: PathLike, *, force: bool = False, progress: Progress = no_progress) -> None:
         config, is_fp16 = self.source.config, self.dtype == jnp.float16

@@ -19,10 +19,12 @@ from jaxattn.cli.generation_config import GenerationConfig
 from jaxattn.cli.options import FILTERS, ModelOptions, SamplingOptions
 from jaxattn.dtypes import choose_dtype
 from jaxattn.errors import InputError
+from jaxattn.inference.checks import whole_number
 from jaxattn.inference.generation import Request
 from jaxattn.inference.sampling import sampling_settings
 from jaxattn.model.config import GPTConfig
 from jaxattn.model.gpt import GPT
+from jaxattn.model.tensor_parallel import tensor_devices
 from jaxattn.text.model_tokenizer import ModelTokenizer
 from jaxattn.text.tokenizer import GENERATION_FILE, TOKENIZER_FILE
 from jaxattn.utils.compilation_cache import keep_compiled_programs
@@ -47,6 +49,7 @@ def open_model(options: ModelOptions) -> tuple[Source, ModelTokenizer]:
     """No weight is read yet."""
     keep_compiled_programs()
     hide_orbax_tracebacks()
+    whole_number("--tensor-parallel", options.tensor_parallel, 1)
     source = open_source(options.source, options.config, options.base)
     return source, _tokenizer(options, source)
 
@@ -56,18 +59,19 @@ def loaded(source: Source, options: ModelOptions, cure: str = "a shorter text") 
     """Yield the model. If the block runs out of the device's memory, the error advises `cure`."""
     try:
         dtype, _ = choose_dtype(options.dtype)
+        devices = tensor_devices(source.config, options.tensor_parallel)
         conversion = plan_conversion(
             source, dtype, keep_float32=options.keep_float32, quantize=options.quantize, merge=False
         )
         for warning in conversion.warnings:
             note(f"Warning: {warning}")
-        yield conversion.load()
+        yield conversion.load(devices=devices)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise InputError(
-            "The device has too little free memory for this model and its cache. Stop other programs "
-            f"that use it, or choose a 16-bit --dtype, --quantize, {cure} or a smaller model."
+            "The device has too little free memory for this model and its cache. Stop other programs that "
+            f"use it, or choose a 16-bit --dtype, --quantize, --tensor-parallel, {cure} or a smaller model."
         ) from error
 
 

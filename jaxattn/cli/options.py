@@ -19,6 +19,8 @@ class ModelOptions:
     """In float16, keep the parts that overflow, come near it or lose precision in float32."""
     quantize: Literal["fp8", "int8", "int4"] | None = None
     """Round the matrices to 8 or 4 bits as they are read."""
+    tensor_parallel: Annotated[int, tyro.conf.arg(metavar="N")] = 1
+    """Split the model and its cache over so many GPUs."""
     tokenizer: Annotated[str | None, tyro.conf.arg(metavar="SOURCE")] = None
     """A tokenizer.json, or a folder or hub id that has one; by default the model's own."""
     base: Annotated[str | None, tyro.conf.arg(metavar="SOURCE")] = None

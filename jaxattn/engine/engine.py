@@ -54,7 +54,7 @@ class Engine:
     other methods serve the commands, and may change. Only `request` is safe beside another thread.
 
     Args:
-        model: The GPT, on one device.
+        model: The GPT, on one device or split by `load`.
         max_requests: How many run at once. Others wait.
         cache_tokens: The tokens in the cache, of all together. By default most of a GPU's free memory.
             Layers with a window take only as many of them as `max_requests` can use.

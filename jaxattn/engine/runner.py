@@ -15,7 +15,7 @@ from jaxattn.engine import programs
 from jaxattn.engine.programs import Cache, Choices, Habits, Logits, Pool
 from jaxattn.engine.request import ON_DEVICE, Request
 from jaxattn.engine.scheduler import Step, Work
-from jaxattn.inference.cache import cache_types
+from jaxattn.inference.cache import cache_sharding, cache_types
 from jaxattn.inference.loop import COMPILER_OPTIONS
 from jaxattn.inference.sampling import sampling_settings
 from jaxattn.model.gpt import GPT
@@ -61,12 +61,15 @@ class Runner:
         self._has_longrope = config.rope_switch is not None
         self._fills = 0, 0, sizes.slots, *(pool.stored for pool in sizes.pools)  # a padding token's
 
-        def zeros(dtype: Any, *shape: int) -> jax.Array:
-            return jnp.zeros(shape, dtype, device=device)
+        split = cache_sharding(model)
+        whole = device if split is None else split.update(spec=jax.P())
+
+        def zeros(dtype: Any, *shape: int, place: Any = whole) -> jax.Array:
+            return jnp.zeros(shape, dtype, device=place)
 
         types = [cache_types(model, pool.stored, sizes.page_size) for pool in sizes.pools]
         own = [types[-1 if config.window_of(layer) else 0][layer] for layer in range(config.num_layers)]
-        layers = jax.tree.map(lambda x: zeros(x.dtype, *x.shape), own)
+        layers = jax.tree.map(lambda x: zeros(x.dtype, *x.shape, place=split or whole), own)
         self._cache = Cache(layers, [zeros(jnp.int32, sizes.slots, sizes.most_pages) for _ in sizes.pools])
         self._newest = zeros(jnp.int32, sizes.slots)
         self._habits = Habits(

@@ -10,8 +10,9 @@ from jaxattn.engine.runner import Sizes
 from jaxattn.engine.speculation import MOST_REQUESTS, MOST_ROWS
 from jaxattn.errors import InputError
 from jaxattn.inference import checks
-from jaxattn.inference.cache import cache_types, spare_bytes, token_bytes
+from jaxattn.inference.cache import spare_bytes, token_bytes
 from jaxattn.model.gpt import GPT
+from jaxattn.model.tensor_parallel import TensorParallelGPT
 from pallas_kernels.common.contract import LEAST_PAGE
 
 _MOST_CHUNKS = 16
@@ -21,11 +22,15 @@ _WINDOW_SHARE = 2 / 3  # of the pages that equal pools would have. Long requests
 
 
 def device_of(model: GPT) -> Any:
+    """Or the first of those that share it."""
+    if isinstance(model, TensorParallelGPT):
+        return model.mesh.devices.flat[0]
     placed = (x.devices() for x in jax.tree.leaves(model) if isinstance(x, jax.Array))
     devices = set[Any]().union(*placed) or {jax.numpy.zeros(()).device}
     if len(devices) > 1:
         raise InputError(
-            f"The model lies on {len(devices)} devices, and an engine runs on one. Use generate."
+            f"The model lies on {len(devices)} devices, and an engine takes only those that load has split. "
+            f"Load it with tensor_parallel={len(devices)}, or use generate."
         )
     return devices.pop()
 
@@ -126,8 +131,7 @@ def _default_pages(model: GPT, room: int, most: int, least: int, useful: int) ->
     equal = room // token_bytes(model)
     if not useful:
         return min(equal, most), 0
-    own = [types for layer, types in enumerate(cache_types(model)) if model.config.window_of(layer)]
-    window_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(own))
+    window_bytes = token_bytes(model, windowed=True)
     full_bytes = token_bytes(model) - window_bytes
     windowed = min(max(int(_WINDOW_SHARE * equal), min(least, equal)), useful)
     full = min((room - windowed * window_bytes) // max(full_bytes, 1), most)

@@ -16,6 +16,7 @@ from jaxattn.errors import InputError
 from jaxattn.inference import checks
 from jaxattn.model.backends import AttentionBackend, Heads
 from jaxattn.model.gpt import GPT
+from jaxattn.model.tensor_parallel import TensorParallelGPT
 
 type KeysAndValues = tuple[Array, ...]  # of one layer, as its `cache_shapes` lists them
 
@@ -49,7 +50,7 @@ class KVCache:
         batch = checks.whole_number("batch", batch, 1)
         size = min(checks.whole_number("size", size, 1), model.config.context_length)
         beside = model.final_norm.weight.get_value()
-        layers, lengths = _allocate(beside, _types(model, batch, size), batch)
+        layers, lengths = _allocate(beside, _types(model, batch, size), batch, cache_sharding(model))
         return cls(
             *_keys_and_values(layers), lengths, size, lengths > 0 if model.config.rope_switch else None
         )
@@ -126,9 +127,14 @@ def run_cached(
 
 
 # `beside` is a weight: the cache is allocated on the model's devices, where it would otherwise be copied to.
-@functools.partial(jax.jit, static_argnums=(1, 2), keep_unused=True)
-def _allocate(beside: Array, types: Any, batch: int) -> tuple[list[KeysAndValues], Array]:
-    return jax.tree.map(lambda x: jax.lax.empty(x.shape, x.dtype), types), jnp.zeros(batch, jnp.int32)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3), keep_unused=True)
+def _allocate(beside: Array, types: Any, batch: int, split: Any) -> tuple[list[KeysAndValues], Array]:
+    def allocate(x: jax.ShapeDtypeStruct) -> Array:
+        if split is None:
+            return jax.lax.empty(x.shape, x.dtype)
+        return jax.lax.with_sharding_constraint(jnp.zeros(x.shape, x.dtype), split)
+
+    return jax.tree.map(allocate, types), jnp.zeros(batch, jnp.int32)
 
 
 def _keys_and_values(layers: list[KeysAndValues]) -> tuple[Any, Any]:
@@ -146,8 +152,15 @@ def cache_types(model: GPT, *leading: int) -> tuple[tuple[jax.ShapeDtypeStruct, 
     return tuple(tuple(jax.ShapeDtypeStruct((*leading, *s), x.dtype) for s in x.cache_shapes) for x in layers)
 
 
-def token_bytes(model: GPT) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache_types(model)))
+def cache_sharding(model: GPT) -> jax.NamedSharding | None:
+    return model.cache_sharding if isinstance(model, TensorParallelGPT) else None
+
+
+def token_bytes(model: GPT, *, windowed: bool = False) -> int:
+    """On one device, in all layers or in those with a window."""
+    layers = [x for i, x in enumerate(cache_types(model, 1, 1)) if not windowed or model.config.window_of(i)]
+    shape = tuple if (split := cache_sharding(model)) is None else split.shard_shape
+    return sum(math.prod(shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(layers))
 
 
 def power_of_two(at_least: int) -> int:

@@ -24,6 +24,7 @@ from jaxattn.model.gpt import GPT
 from jaxattn.model.layers import Linear, Norm, Residual, value_of
 from jaxattn.model.mlp import MLP
 from jaxattn.model.router import Router
+from jaxattn.model.tensor_parallel import TensorParallelGPT
 from jaxattn.ops import asks_for_xla
 from pallas_kernels.matmul.matvec import layers, tiles
 from pallas_kernels.matmul.matvec.layers import Heads, Setting
@@ -74,7 +75,7 @@ class FusedStep:
     ) -> None:
         """`operands` are the step's other arrays, which may lie on several devices."""
         self.model, self.backend, self.batch = model, backend, len(tokens)
-        on_one_device = _on_one_device(model, tokens, operands)
+        on_one_device = not isinstance(model, TensorParallelGPT) and _on_one_device(model, tokens, operands)
         self.setting = Setting(current_hardware(jax.tree.leaves(model)[0]), model.config.norm_eps)
         allowed = on_one_device and not asks_for_xla(model.implementation) and _knows(model.config)
         self.is_fused = [allowed and self._takes_block(block) for block in model.blocks]

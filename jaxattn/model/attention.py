@@ -9,12 +9,25 @@ from flax import nnx
 from jaxattn import ops
 from jaxattn.model.backends import Context, Heads, LayerCache, WholeSequence
 from jaxattn.model.config import FUSABLE_FIELDS, GPTConfig
-from jaxattn.model.layers import DeferredBias, Linear, Norm, Precision, Stream, project, residual_std, subkey
+from jaxattn.model.layers import (
+    TENSOR,
+    DeferredBias,
+    Linear,
+    Norm,
+    Precision,
+    Stream,
+    project,
+    residual_std,
+    subkey,
+)
 from jaxattn.model.rope import Rotation, rotate, rotate_leading
 
 
 class Attention(nnx.Module):
     """Causal self-attention. The rows of `qkv` are all query heads, then any key heads, then any values."""
+
+    shards = 1
+    """Above 1, this is a shard with that share of the heads."""
 
     def __init__(
         self, config: GPTConfig, layer: int, precision: Precision, implementation: str | None, rngs: nnx.Rngs
@@ -48,6 +61,11 @@ class Attention(nnx.Module):
         )
 
     @property
+    def heads(self) -> tuple[int, int]:
+        """The query heads and the key heads that are here."""
+        return self.config.num_heads // self.shards, self.kv_heads // self.shards
+
+    @property
     def cache_shapes(self) -> tuple[tuple[int, int], ...]:
         """The heads and dim of what it caches: keys and values, or one array that is both, or nothing."""
         return ((self.kv_heads, self.head_size),) * 2 if self.kv_source is None else ()
@@ -66,7 +84,9 @@ class Attention(nnx.Module):
     def __call__(self, x: Stream, context: Context) -> tuple[DeferredBias, LayerCache]:
         options = self.options
         if context.dropout_rng is not None and (rate := self.config.attention_dropout_rate):
-            options |= {"dropout_rate": rate, "dropout_rng": subkey(context.dropout_rng, 0)}
+            key = subkey(context.dropout_rng, 0)
+            key = key if self.shards == 1 else subkey(key, jax.lax.axis_index(TENSOR))
+            options |= {"dropout_rate": rate, "dropout_rng": key}
         backend, is_known = context.backend, self.config.sets_only(FUSABLE_FIELDS)
         if is_known and isinstance(backend, WholeSequence) and backend.takes_packed:
             out, cache = self._attend_packed(x, context.rotation, backend, **options), None
@@ -76,12 +96,12 @@ class Attention(nnx.Module):
 
     def _attend(self, x: Stream, context: Context, **options: Any) -> tuple[Heads, LayerCache]:
         qkv = project(self.qkv, x, self.implementation).added(self.implementation)
-        qkv, heads = qkv.reshape(*x.shape[:2], -1, self.head_size), self.config.num_heads
+        qkv, (heads, kv_heads) = qkv.reshape(*x.shape[:2], -1, self.head_size), self.heads
         if self.kv_source is not None:
             query = self._prepared(qkv, self.query_norm, context)
             with jax.named_scope("attention"):
                 return context.backend.attend_shared(query, context.cache, **options), ()
-        query, key, value = jnp.split(qkv, [heads, heads + self.kv_heads], axis=2)
+        query, key, value = jnp.split(qkv, [heads, heads + kv_heads], axis=2)
         value = value if value.size else key
         if self.config.value_norm:
             gain, eps = jnp.ones(self.head_size), self.config.norm_eps
@@ -96,7 +116,10 @@ class Attention(nnx.Module):
 
     def _prepared(self, x: Heads, norm: Norm | None, context: Context) -> Heads:
         """Queries or keys, normed and rotated."""
-        if norm is not None:
+        if norm is not None and self.shards > 1 and self.config.qk_norm_across_heads:
+            whole, own = jax.lax.all_gather(x, TENSOR, axis=2), jax.lax.axis_index(TENSOR)
+            x = norm(whole.reshape(*x.shape[:2], -1)).reshape(whole.shape)[:, :, own]
+        elif norm is not None:
             x = norm(x.reshape(*x.shape[:2], -1, len(norm.gain))).reshape(x.shape)
         rotation = (context.window_rotation if self.window else None) or context.rotation
         if rotation is not None and self.has_rope:
@@ -107,7 +130,7 @@ class Attention(nnx.Module):
         self, x: Stream, rotation: Rotation | None, backend: WholeSequence, **options: Any
     ) -> Heads:
         """The fused form of `_attend`, in which the projection is never split and so never copied."""
-        heads, kv_heads = self.config.num_heads, self.config.kv_heads
+        heads, kv_heads = self.heads
         qkv, bias = projected = project(self.qkv, x, self.implementation)
         if rotation is not None:  # the bias is rotated too, so attention cannot add it
             qkv, bias = rotate(projected.added(self.implementation), rotation, heads + kv_heads), None

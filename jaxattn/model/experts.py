@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from jaxattn import ops
 from jaxattn.model import layers
 from jaxattn.model.config import GPTConfig
-from jaxattn.model.layers import DeferredBias, Linear, Precision, Stream
+from jaxattn.model.layers import TENSOR, DeferredBias, Linear, Precision, Stream
 from jaxattn.model.mlp import MLP
 from jaxattn.model.router import Router, Routing, in_float32
 from jaxattn.ops.activation import ACTIVATIONS
@@ -42,11 +42,17 @@ class ExpertLinear(nnx.Module):
         return ops.grouped_product(x, weight, groups, transposed=True, tokens=tokens, implementation=family)
 
     def bias_of(self, experts: Array) -> Array | float:
-        return 0.0 if self.bias is None else self.bias[...].astype(jnp.float32).at[experts].get(mode="clip")
+        """0 past the last expert."""
+        if self.bias is None:
+            return 0.0
+        return self.bias[...].astype(jnp.float32).at[experts].get(mode="fill", fill_value=0)
 
 
 class Experts(nnx.Module):
     """The routed experts, each an MLP as the dense one is."""
+
+    shards = 1
+    """Above 1, this is a shard with that share of the experts."""
 
     def __init__(
         self, config: GPTConfig, stored: DTypeLike, implementation: str | None, rngs: nnx.Rngs
@@ -64,8 +70,11 @@ class Experts(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens width"], routing: Routing, present: Bool[Array, "..."] | None
     ) -> Float[Array, "tokens width"]:
-        count, experts = self.config.num_experts or 0, routing.experts
-        if present is not None:  # padding sorts behind the last group
+        count, experts = (self.config.num_experts or 0) // self.shards, routing.experts
+        if self.shards > 1:
+            shard, experts = jnp.divmod(experts, count)
+            experts = jnp.where(shard == jax.lax.axis_index(TENSOR), experts, count)
+        if present is not None:  # padding sorts behind the last group, as other shards' rows do
             experts = jnp.where(present.reshape(-1, 1), experts, count)
         pairs = jnp.arange(experts.size, dtype=jnp.int32)
         of_row, order = jax.lax.sort_key_val(experts.ravel(), pairs)
@@ -78,10 +87,10 @@ class Experts(nnx.Module):
         weights = jax.lax.optimization_barrier(weights)  # or the gradient's scatter would also do its sums
         up = self.up(x, groups, "in", self.implementation)
         out = self.down(jax.checkpoint(self._inner)(up, of_row, weights), groups, "out", self.implementation)
-        if self.down.bias is None:
-            return out
-        bias = (routing.weights[..., None] * self.down.bias_of(experts)).sum(1)
-        return (out.astype(jnp.float32) + bias).astype(out.dtype)
+        if self.down.bias is not None:
+            bias = (routing.weights[..., None] * self.down.bias_of(experts)).sum(1)
+            out = (out.astype(jnp.float32) + bias).astype(out.dtype)
+        return out if self.shards == 1 else jax.lax.psum(out, TENSOR)
 
     def _inner(self, up: Array, experts: Array, weights: Array) -> Array:
         config, wide = self.config, up.astype(jnp.float32) + self.up.bias_of(experts)

@@ -25,9 +25,10 @@ from jaxattn.model.experts import MixtureOfExperts
 from jaxattn.model.experts_beside_mlp import ExpertsBesideMLP
 from jaxattn.model.latent_attention import LatentAttention
 from jaxattn.model.layer_inputs import LayerInput, LayerInputs
-from jaxattn.model.layers import Embedding, Linear, Norm, Precision, Residual, Stream
+from jaxattn.model.layers import TENSOR, Embedding, Linear, Norm, Precision, Residual, Stream
 from jaxattn.model.mlp import MLP
 from jaxattn.model.rope import highest_in_document
+from jaxattn.ops.cross_entropy import shard_losses
 from jaxattn.ops.quantized import widened_for
 
 Ids = Int[Array | np.ndarray, "batch length"]
@@ -65,6 +66,9 @@ class GPT(nnx.Module):
         backward: Attention's backward strategy, as in `dot_product_attention`.
         float32_parts: Parts such as "blocks.3.mlp" that are kept and run in float32 all the same.
     """
+
+    shards = 1
+    """Above 1, this is one of so many shards, inside `shard_map`. Its logits are its own tokens'."""
 
     def __init__(
         self,
@@ -193,6 +197,9 @@ class GPT(nnx.Module):
                 f"hidden is {hidden.dtype}{list(hidden.shape)}; pass floats of shape "
                 f"[..., {self.config.width}], as hidden_states returns. For tokens, call the model itself."
             )
+        return self._head(hidden)
+
+    def _head(self, hidden: Float[Array, "... width"]) -> Float[Array, "... vocab"]:
         logits, cap = self.output_layer(hidden, self.implementation, jnp.float32), self.config.logit_soft_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 
@@ -207,10 +214,13 @@ class GPT(nnx.Module):
         if coded is not None and coded[1] is None and self._has_bare_head:
             # The loss forms its gradient at once, so this copy is brief, and smaller than all the logits.
             hidden, head = widened_for(hidden, jax.lax.stop_gradient(coded[0]), hidden.dtype)
+        shard = (TENSOR, self.config.vocab_size) if self.shards > 1 else None
         if head is not None:
-            return ops.cross_entropy(
-                hidden, head, targets, factor=factor, sparse=sparse, implementation=self.implementation
-            )
+            options: Any = {"sparse": sparse, "shard": shard, "implementation": self.implementation}
+            return ops.cross_entropy(hidden, head, targets, factor=factor, **options)
+        if shard is not None:
+            losses = shard_losses(self.logits(hidden), targets, *shard)[0]
+            return jax.lax.psum(factor * losses.sum(where=targets >= 0), TENSOR)
         losses = optax.softmax_cross_entropy_with_integer_labels(self.logits(hidden), jnp.maximum(targets, 0))
         return factor * losses.sum(where=targets >= 0)
 

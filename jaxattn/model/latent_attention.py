@@ -66,7 +66,7 @@ class LatentAttention(Attention):
 
     def _heads(self, layer: Any, x: Array) -> Heads:
         values = project(layer, x, self.implementation).added(self.implementation)
-        return values.reshape(*x.shape[:-1], self.config.num_heads, -1)
+        return values.reshape(*x.shape[:-1], self.heads[0], -1)
 
     def _rotated(self, x: Heads, context: Context) -> Heads:
         if self.config.rope_interleaved:  # queries and keys get the same order, which their product ignores
@@ -76,8 +76,8 @@ class LatentAttention(Attention):
     def _kv_up_matrices(self, latent: Array) -> Float[Array, "heads outputs rank"]:
         """A layer that is not plain, such as one with LoRA, shows its matrix on the identity."""
         if isinstance(self.kv_up, Linear) and (plain := self.kv_up.plain_weights()):
-            return plain[0].astype(self.dtype).reshape(self.config.num_heads, -1, self.kv_rank)
+            return plain[0].astype(self.dtype).reshape(self.heads[0], -1, self.kv_rank)
         if isinstance(self.kv_up, Linear) and (coded := self.kv_up.quantized_weights()):
             matrix = widened_for(latent, coded[0], self.dtype)[1]
-            return matrix.reshape(self.config.num_heads, -1, self.kv_rank)
+            return matrix.reshape(self.heads[0], -1, self.kv_rank)
         return self._heads(self.kv_up, jnp.eye(self.kv_rank, dtype=self.dtype)).transpose(1, 2, 0)

@@ -18,6 +18,7 @@ from pallas_kernels.matmul.quantized import Quantized
 from pallas_kernels.reductions import add_bias_xla
 
 INIT_STD = 0.02
+TENSOR = "tensor"  # the mesh axis of tensor parallelism
 
 Stream = Float[Array, "batch length width"]
 type Normed = tuple[Stream, Stream]  # the residual stream, and the norm of it that a sublayer reads
@@ -84,6 +85,8 @@ class Linear(nnx.Module):
 
     reads_input_little = False
     """Whether the backward pass has so little use for the input that it should compute that again."""
+    is_row_parallel = False
+    """It is a shard with some of the inputs, so `project` sums the shards' products."""
 
     def __init__(
         self, inputs: int, outputs: int, *, bias: bool, dtype: DTypeLike, key: Array, std: float = INIT_STD
@@ -128,17 +131,26 @@ class Linear(nnx.Module):
 
 def project(layer: Linear | Callable[[Array], Array], x: Array, implementation: str | None) -> DeferredBias:
     """Apply a `Linear`, or any module that a user has put in its place, such as `nnx.LoRA`."""
-    if isinstance(layer, Linear):
-        return layer.defer_bias(x, implementation)
-    return DeferredBias(layer(x).astype(x.dtype), None)
+    if not isinstance(layer, Linear):
+        return DeferredBias(layer(x).astype(x.dtype), None)
+    values, bias = layer.defer_bias(x, implementation)
+    return DeferredBias(jax.lax.psum(values, TENSOR) if layer.is_row_parallel else values, bias)
 
 
 class Embedding(Linear):
     """A table with a row for each id. Called as a `Linear`, it is the tied head."""
 
+    whole_rows: int | None = None
+    """Of the whole table, if this is a shard of it."""
+
     def lookup(self, ids: Int[Array, "..."]) -> Float[Array, "... width"]:
         # A traced id cannot raise. Outside the table it gives NaN, never another token's row.
-        return self.weight[...].at[ids].get(mode="fill", wrap_negative_indices=False)
+        table, outside = self.weight[...], {"mode": "fill", "wrap_negative_indices": False}
+        if self.whole_rows is None:
+            return table.at[ids].get(**outside)
+        own = table.at[ids - jax.lax.axis_index(TENSOR) * len(table)].get(**outside, fill_value=0)
+        is_known = (ids >= 0) & (ids < self.whole_rows)
+        return jnp.where(is_known[..., None], jax.lax.psum(own, TENSOR), jnp.nan)
 
 
 class Norm(nnx.Module):
@@ -175,5 +187,5 @@ def dropout(x: Array, rate: float, key: Array | None) -> Array:
     return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
 
 
-def subkey(key: Array | None, index: int) -> Array | None:
+def subkey(key: Array | None, index: int | Array) -> Array | None:
     return None if key is None else jax.random.fold_in(key, index)

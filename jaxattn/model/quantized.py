@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -12,7 +13,7 @@ from jaxtyping import Array
 from jaxattn import ops
 from jaxattn.model.experts import ExpertLinear
 from jaxattn.model.gpt import GPT
-from jaxattn.model.layers import DeferredBias, Frozen, Linear, value_of
+from jaxattn.model.layers import TENSOR, DeferredBias, Frozen, Linear, value_of
 from jaxattn.model.rounding import Scheme, checked_scheme, group_of, quantize
 from jaxattn.ops.grouped import Tokens
 from pallas_kernels.matmul.quantized import Quantized
@@ -70,7 +71,9 @@ class QuantizedLinear(_Holder, Linear):
 
     def _product(self, x: Array, implementation: str | None, out_dtype: DTypeLike | None) -> DeferredBias:
         matrix, columns = self.coded
-        x = x if columns is None else x[..., columns]
+        if columns is not None:  # a shard's columns read the inputs of all shards
+            x = jax.lax.all_gather(x, TENSOR, axis=x.ndim - 1, tiled=True) if self.is_row_parallel else x
+            x = x[..., columns]
         return DeferredBias(ops.quantized_product(x, matrix, out_dtype, implementation), value_of(self.bias))
 
 

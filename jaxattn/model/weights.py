@@ -1,7 +1,7 @@
 """A model's weights as a flat dict under their stored names, such as "blocks.0.mlp.up.weight"."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 import jax
@@ -55,6 +55,14 @@ def with_weights[M: nnx.Module | nnx.State[Any, Any]](model: M, weights: Mapping
                 f"The weight {name!r} has shape {list(weight.shape)}, and the config gives {list(wanted)}."
             )
         variables[name].set_raw_value(weight)
+    return model
+
+
+def map_weights[M: nnx.Module](model: M, change: Callable[[str, Any], Any]) -> M:
+    """Return a copy of `model` with `change(name, weight)` for each weight, whatever its shape."""
+    model = nnx.clone(model)
+    for name, variable in _variables(model).items():
+        variable.set_raw_value(change(name, variable.get_value()))
     return model
 
 

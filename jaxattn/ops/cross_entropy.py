@@ -24,6 +24,7 @@ _FEWEST_ROWS = 128  # of a chunk of gathered rows, which the kernel still takes
 class _Setting(NamedTuple):
     implementation: str | None
     sparse: bool
+    shard: tuple[str, int] | None
     wants_d_hidden: bool = False
     wants_d_head: bool = False
 
@@ -36,6 +37,7 @@ def cross_entropy(
     *,
     factor: jax.Array | float = 1.0,
     sparse: bool = False,
+    shard: tuple[str, int] | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """`factor` times the cross-entropy of `hidden @ head.T` in nats, summed over the targets from 0 up.
@@ -47,12 +49,32 @@ def cross_entropy(
         factor: a constant, such as the loss scale over the count of targets. Pass it here and do not multiply
             afterwards: the logits' gradient is rounded with it, and float16 has little range.
         sparse: many targets may be below 0. The others are gathered, and the products run on those alone.
+        shard: inside `shard_map`, the axis over which `head` is split, and the whole vocabulary's size.
         implementation: the model's.
     """
     operands = hidden.reshape(-1, hidden.shape[-1]), head.astype(jnp.float32), jnp.ravel(targets)
-    return _cross_entropy(
-        _Setting(implementation, sparse), *vary_together((*operands, jnp.asarray(factor, jnp.float32)))
-    )
+    setting = _Setting(implementation, sparse, shard)
+    loss = _cross_entropy(setting, *vary_together((*operands, jnp.asarray(factor, jnp.float32))))
+    return loss if shard is None else lax.psum(loss, shard[0])
+
+
+def shard_losses(
+    logits: jax.Array, targets: jax.Array, axis: str, vocab: int, own: int | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """For logits that are split over `axis`: this shard's terms of the losses, and the gradient of their sum.
+
+    Each shard has `own` tokens, by default all of its columns. Only one number a row leaves it.
+    """
+    column, own = jnp.arange(logits.shape[-1], dtype=jnp.int32), own or logits.shape[-1]
+    token = column + own * lax.axis_index(axis)
+    is_token = (column < own) & (token < vocab)
+    is_target = is_token & (token == targets[..., None])
+    # Not -inf: a small vocabulary may leave the last shard only padding.
+    logits = jnp.where(is_token, logits.astype(jnp.float32), jnp.finfo(jnp.float32).min)
+    lse = jax.nn.logsumexp(lax.all_gather(jax.nn.logsumexp(logits, -1), axis), 0)
+    losses = lse / lax.axis_size(axis) - jnp.where(is_target, logits, 0).sum(-1)
+    gradient = jnp.exp(logits - lse[..., None]) - is_target.astype(jnp.float32)
+    return jnp.where(targets < vocab, losses, jnp.nan), gradient
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -86,10 +108,14 @@ def _loss_and_gradients(
         logits = jnp.einsum("rw,vw->rv", hidden, padded_head)
         counted = targets >= 0
         factors = jnp.where(counted, factor, 0)
-        lse, d_logits = _lse_and_gradient(logits, targets, factors, vocab, setting.implementation)
-        chosen = jnp.take_along_axis(logits, jnp.maximum(targets, 0)[:, None], axis=1)[:, 0]
-        # A traced target cannot raise. Outside the vocabulary it gives NaN, never the padding's logit.
-        losses = jnp.where(targets < vocab, lse - chosen.astype(jnp.float32), jnp.nan)
+        if setting.shard is not None:
+            losses, d_logits = shard_losses(logits, targets, *setting.shard, own=vocab)
+            d_logits = (d_logits * factors[:, None]).astype(logits.dtype)
+        else:
+            lse, d_logits = _lse_and_gradient(logits, targets, factors, vocab, setting.implementation)
+            chosen = jnp.take_along_axis(logits, jnp.maximum(targets, 0)[:, None], axis=1)[:, 0]
+            # A traced target cannot raise. Outside the vocabulary it gives NaN, never the padding's logit.
+            losses = jnp.where(targets < vocab, lse - chosen.astype(jnp.float32), jnp.nan)
         d_head = None
         if setting.wants_d_head:
             d_head = jnp.einsum("rv,rw->vw", d_logits, hidden, preferred_element_type=jnp.float32)
