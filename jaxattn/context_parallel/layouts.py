@@ -63,6 +63,11 @@ class Span:
         return self.chunks * self.shard.chunk_length
 
     @property
+    def start(self) -> Index:
+        """Within the shard."""
+        return self.first * self.shard.chunk_length
+
+    @property
     def position(self) -> Index:
         return self.shard.position_of(self.first)
 
@@ -78,12 +83,12 @@ class Span:
     def read(self, x: jax.Array, axis: int = 1) -> jax.Array:
         if self.length == x.shape[axis]:
             return x
-        return lax.dynamic_slice_in_dim(x, self.first * self.shard.chunk_length, self.length, axis)
+        return lax.dynamic_slice_in_dim(x, self.start, self.length, axis)
 
     def write(self, x: jax.Array, part: jax.Array, axis: int = 1) -> jax.Array:
         if self.length == x.shape[axis]:
             return part
-        return lax.dynamic_update_slice_in_dim(x, part, self.first * self.shard.chunk_length, axis)
+        return lax.dynamic_update_slice_in_dim(x, part, self.start, axis)
 
     def add(self, x: jax.Array, part: jax.Array) -> jax.Array:
         return self.write(x, self.read(x) + part)

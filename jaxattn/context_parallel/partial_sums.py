@@ -1,6 +1,8 @@
 """Calls a kernel on one block of queries and keys, and merges its result into float32 accumulators."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +50,28 @@ class Kernels:
             columns.add(sums.key, part.key),
             columns.add(sums.value, part.value),
         )
+
+    def can_add_into(self, inputs: Inputs, pieces: Sequence[Piece]) -> bool:
+        """Whether `differentiate_into` takes all of these."""
+        takes = getattr(dispatch.family(self.family), "can_add_into", None)
+        return takes is not None and all(takes(self._call(inputs, x)[2], x.rows.start) for x in pieces)
+
+    def differentiate_into(
+        self, inputs: Inputs, upstream: Upstream, piece: Piece, sums: Inputs | None
+    ) -> Inputs:
+        """`differentiate`, where the kernel itself adds to dQ. That has its layout until `summed_d_query`."""
+        family: Any = dispatch.family(self.family)
+        operands = *self._call(inputs, piece), _rows_of(upstream, piece.rows)
+        part = family.backward_into(*operands, None if sums is None else sums.query, piece.rows.start)
+        if sums is None:
+            return part
+        return Inputs(
+            part.query, piece.columns.add(sums.key, part.key), piece.columns.add(sums.value, part.value)
+        )
+
+    def summed_d_query(self, sums: jax.Array, query: jax.Array, options: Options) -> jax.Array:
+        family: Any = dispatch.family(self.family)
+        return family.summed_d_query(sums, query, options)
 
     def add_mod_gradients(
         self, upstream: Upstream, inputs: Inputs, piece: Piece, sums: dict[str, jax.Array]

@@ -74,21 +74,22 @@ class ShardPair:
         """For keys that are one chunk: pieces that cover the queries in order, hidden or not."""
         return [self._piece(self.queries.chunk(i), self.keys.whole()) for i in range(self.queries.chunks)]
 
+    def regular_pieces(self) -> list[Piece]:
+        """Those of the table at the top for another rank's block, if it applies. Their rows are static."""
+        queries, keys = self.queries, self.keys
+        spans = [(queries.whole(), keys.whole())]
+        if self.options.right is not None and queries.zigzag:
+            spans = [(queries.whole(), keys.chunk(0)), (queries.chunk(1), keys.whole())]
+        return [self._piece(*pair).without_band() for pair in spans] if self._is_regular() else []
+
     def for_each_piece[T](self, work: Callable[[Piece, T], T], state: T) -> T:
         """Runs `work` on the pieces that may be visible. Not where there is an `own_piece`."""
         if not self._is_regular():
             return self._for_each_chunk_pair(work, state)
-        queries, keys = self.queries, self.keys
-        choice: Index
-        if self.options.right is None:
-            spans, choice = [(queries.whole(), keys.whole())], 1
-        elif queries.zigzag:
-            spans = [(queries.whole(), keys.chunk(0)), (queries.chunk(1), keys.whole())]
-            choice = masking.select(keys.rank < queries.rank, 1, 2)
-        else:
-            spans, choice = [(queries.whole(), keys.whole())], masking.select(keys.rank < queries.rank, 1, 0)
-        pieces = [self._piece(*pair).without_band() for pair in spans]
-        masks = self.masks
+        pieces, masks = self.regular_pieces(), self.masks
+        choice: Index = 1
+        if self.options.right is not None:
+            choice = masking.select(self.keys.rank < self.queries.rank, 1, 2 if self.queries.zigzag else 0)
         if any(x is not None for x in (masks.query_lengths, masks.key_lengths, masks.query_segments)):
             for number, piece in enumerate(pieces, 1):
                 choice = jnp.where((choice == number) & ~piece.is_visible(), 0, choice)

@@ -119,11 +119,16 @@ class Ring:
     def backward(self, inputs: Inputs, masks: Masks, upstream: Upstream) -> Inputs:
         # Without the barrier XLA would reuse the forward pass's first buffer, and keep it for every layer.
         inputs, upstream = lax.optimization_barrier((inputs, with_delta(upstream)))
-        steps = self._steps(inputs, masks)
+        steps, kernels = self._steps(inputs, masks), self.kernels
+        own = RingBuffer.of(KeyBlock(inputs.key, inputs.value, masks.key_segments))
+        first = self._shard_pair(inputs, masks, own, 0)
+        piece, others = first.own_piece(), first.regular_pieces()
+        in_place = piece is not None and bool(others) and kernels.can_add_into(inputs, [piece, *others])
+        differentiate = kernels.differentiate_into if in_place else kernels.differentiate
 
         def attend(step: Index, buffer: RingBuffer, d_query: jax.Array) -> Inputs:
             def work(piece: Piece, sums: Inputs) -> Inputs:
-                return self.kernels.differentiate(_with_keys_of(buffer, inputs), upstream, piece, sums)
+                return differentiate(_with_keys_of(buffer, inputs), upstream, piece, sums)
 
             sums = zeros_like(inputs)._replace(query=d_query)
             return self._shard_pair(inputs, masks, buffer, step).for_each_piece(work, sums)
@@ -135,14 +140,15 @@ class Ring:
             d_key, d_value = arrived.gradients()
             return RingBuffer.of(arrived.block(), (d_key + mine.key, d_value + mine.value)), mine.query
 
-        own = RingBuffer.of(KeyBlock(inputs.key, inputs.value, masks.key_segments))
         arrived = self.links.pass_on(own, 0)
-        if (piece := self._shard_pair(inputs, masks, own, 0).own_piece()) is None:
+        if piece is None:
             sums = attend(0, own, zeros_like(inputs.query))
         else:
-            sums = self.kernels.differentiate(inputs, upstream, piece, None)
+            sums = differentiate(inputs, upstream, piece, None)
         carried = RingBuffer.of(arrived.block(), (sums.key, sums.value)), sums.query
         buffer, d_query = lax.fori_loop(1, steps, one_step, carried)
+        if in_place:
+            d_query = kernels.summed_d_query(d_query, inputs.query, self.options)
         return Inputs(d_query, *self.links.send_home(buffer.gradients(), steps - 1))
 
     def _shard_pair(self, inputs: Inputs, masks: Masks, buffer: RingBuffer, step: Index) -> ShardPair:

@@ -66,8 +66,15 @@ def strategies(inputs: Inputs, masks: Masks, options: Options) -> list[Strategy]
     return [atomic, recompute, workspace] if dims.is_narrow else [atomic, workspace, recompute]
 
 
+def can_add_into(options: Options, first_row: int) -> bool:
+    """Whether `backward_into` takes a call with this strategy. Its sums lie in tiles of 128 rows."""
+    return options.backward == "atomic" and first_row % 128 == 0
+
+
 def __getattr__(name: str) -> Any:
     """Imports the kernels on first use: not every platform that jax runs on has Mosaic GPU."""
-    if module := {"forward": "fwd", "backward": "bwd"}.get(name):
+    if module := {"forward": "fwd", "backward": "bwd", "backward_into": "bwd", "summed_d_query": "bwd"}.get(
+        name
+    ):
         return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

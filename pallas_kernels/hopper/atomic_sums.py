@@ -6,6 +6,7 @@ reaches shared memory without bank conflicts and leaves it in one contiguous cop
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,13 @@ from pallas_kernels.mosaic.refs import Ref
 
 LINE = 256  # elements: the widest row that TMA copies
 LINES = ROWS * STRIP // LINE  # of a strip
+
+
+class Given(NamedTuple):
+    """Sums that outlast a call, or None to start them. Its rows lie from `first_row`, a whole tile's."""
+
+    sums: jax.Array | None
+    first_row: int = 0
 
 
 def shape(like: Sequence[int], *, staged: bool) -> tuple[int, ...]:

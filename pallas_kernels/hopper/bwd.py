@@ -9,10 +9,12 @@ Heads wider than 256 have only `bwd_wide`.
 """
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.common.contract import Inputs, Masks, Options, Upstream
 from pallas_kernels.common.varying import vary_like
+from pallas_kernels.hopper import atomic_sums
 from pallas_kernels.hopper.bwd_dbias import bwd_dbias
 from pallas_kernels.hopper.bwd_dkdv import bwd_dkdv
 from pallas_kernels.hopper.bwd_dq import bwd_dq
@@ -25,14 +27,32 @@ def backward(
     inputs: Inputs, masks: Masks, options: Options, upstream: Upstream, out_dtype: DTypeLike
 ) -> Inputs:
     call, results = run_kernels(BackwardCall.of(inputs, masks, options, upstream), out_dtype)
-
-    def finished(name: str) -> jax.Array:
-        _, length, _, dim = getattr(inputs, name).shape
-        return results[name][:, :length, :, :dim].astype(out_dtype)
-
     d_bias = None if inputs.bias is None else bwd_dbias(call, inputs.bias)
-    gradients = Inputs(finished("query"), finished("key"), finished("value"), d_bias)
-    return vary_like(gradients, (inputs, masks, upstream))
+    gradients = (_finished(results, inputs, name, out_dtype) for name in ("query", "key", "value"))
+    return vary_like(Inputs(*gradients, d_bias), (inputs, masks, upstream))  # type: ignore[call-arg]
+
+
+def backward_into(
+    inputs: Inputs, masks: Masks, options: Options, upstream: Upstream, sums: jax.Array | None, first_row: int
+) -> Inputs:
+    """The atomic `backward` in float32, for a caller that adds up the dQ of several calls.
+
+    Its query's gradient is `sums` with this call's added from `first_row`, for `summed_d_query` to finish.
+    """
+    call = BackwardCall.of(inputs, masks, options, upstream)
+    results, _ = bwd_dkdv(call, jnp.float32, {}, atomic_sums.Given(sums, first_row))
+    d_key, d_value = (_finished(results, inputs, name, jnp.float32) for name in ("key", "value"))
+    # Inside `shard_map` the sums are not marked as varying until then, since Pallas would refuse their ref.
+    return Inputs(results["query"], *vary_like((d_key, d_value), (inputs, masks, upstream)))
+
+
+def summed_d_query(sums: jax.Array, query: jax.Array, options: Options) -> jax.Array:
+    return vary_like(atomic_sums.in_rows(sums, query.shape) * options.scale, query)
+
+
+def _finished(results: dict[str, jax.Array], inputs: Inputs, name: str, dtype: DTypeLike) -> jax.Array:
+    _, length, _, dim = getattr(inputs, name).shape
+    return results[name][:, :length, :, :dim].astype(dtype)
 
 
 def run_kernels(call: BackwardCall, out_dtype: DTypeLike) -> tuple[BackwardCall, dict[str, jax.Array]]:

@@ -27,6 +27,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.common.contract import workspace_shape
 from pallas_kernels.common.masking import Index
 from pallas_kernels.hopper import atomic_sums, memory, pipeline, tile_scheduler
+from pallas_kernels.hopper.atomic_sums import Given
 from pallas_kernels.hopper.bwd_dkdv_consumer import (
     CONSUMERS,
     Consumer,
@@ -50,12 +51,13 @@ WHOLE_GROUP_BYTES = 8 * 2**20  # that a key's queries in a group of heads may ta
 
 
 def bwd_dkdv(
-    call: BackwardCall, out_dtype: DTypeLike, begun: dict[str, jax.Array]
+    call: BackwardCall, out_dtype: DTypeLike, begun: dict[str, jax.Array], given: Given | None = None
 ) -> tuple[dict[str, jax.Array], int]:
     """Returns "key", "value" and "query" or "d_scores", perhaps padded; and the keys of a tile.
 
     What was added up is in float32. With a packing, `Packing.outputs` stand for a "key" and a "value" that
-    were not, and are finished in place if another kernel has `begun` them.
+    were not, and are finished in place if another kernel has `begun` them. "query" is added to any `given`
+    sums, and then stays in their layout.
     """
     inputs, strategy, dtype = call.inputs, call.options.backward, call.inputs.query.dtype
     group, summed = call.group if _takes_whole_groups(call) else 1, []
@@ -80,22 +82,23 @@ def bwd_dkdv(
     _, zeros = lax.optimization_barrier((call.delta, dict.fromkeys(summed, jnp.float32(0))))
     streamed = inputs.query.shape[1] * group * _bytes_a_query(call)
     together = max(tiles.l2_mib * 2**20 // streamed, 1)
+    layouts = {name: atomic_sums.shape(shapes[name], staged=tiles.slabs > 0) for name in summed}
+    sums = {name: jnp.full(layouts[name], zeros[name]) for name in summed}
+    if given is not None and given.sums is not None:
+        sums["query"] = given.sums.reshape(*given.sums.shape[:3], *layouts["query"][3:])
     refs = Global(
         call.arrays,
         call.centre,
         call.mods(tile, transposed=True),
         call.scheduler(tile, together, transposed=True, group=group),
-        sums={
-            name: jax.new_ref(jnp.full(atomic_sums.shape(shapes[name], staged=tiles.slabs > 0), zeros[name]))
-            for name in summed
-        },
+        sums={name: jax.new_ref(x) for name, x in sums.items()},
         begun={name: jax.new_ref(x) for name, x in begun.items()},
     )
     dq_warpgroups = _dq_warpgroups(call)
 
     def attention_bwd_dkdv(refs: Global, *rest: Any) -> None:
         outputs = with_parts(dict(zip(stored, rest[:-1], strict=True)) | refs.begun, call.packing)
-        _run(Kernel(refs, outputs, rest[-1], tiles, group, dq_warpgroups))
+        _run(Kernel(refs, outputs, rest[-1], tiles, group, dq_warpgroups, given.first_row if given else 0))
 
     size = refs.scheduler.programs, CONSUMERS + dq_warpgroups + 1
     results = pipeline.launch(attention_bwd_dkdv, tuple(stored.values()), shared(tiles), *size)(refs)
@@ -103,7 +106,10 @@ def bwd_dkdv(
     got |= {name: jax.freeze(x) for name, x in (refs.sums | refs.begun).items()}
     # Nor may the kernel write straight into a slice that is not zeroed.
     got = lax.optimization_barrier(got)
-    return got | {name: atomic_sums.in_rows(got[name], shapes[name]) for name in summed}, tile[0]
+    in_rows = {name: atomic_sums.in_rows(got[name], shapes[name]) for name in summed}
+    if given is not None:
+        in_rows["query"] = got["query"].reshape(*got["query"].shape[:3], -1, atomic_sums.LINE)
+    return got | in_rows, tile[0]
 
 
 def _bytes_a_query(call: BackwardCall) -> int:

@@ -80,6 +80,7 @@ class Kernel:
     tiles: KeyTiles
     group: int  # query heads of a tile
     dq_warpgroups: int
+    first_query: int  # in the sums of dQ
 
     def centre_keys(self, tile: Tile, owner: Index) -> None:
         """Prepares this warpgroup's columns of K for `add_to_d_query`."""
@@ -114,7 +115,7 @@ class Kernel:
                 meanwhile()
             return plgpu.wgmma_accumulator_load(dq_acc, wait_n=0 if meanwhile is None else 2)
 
-        at = tile.batch, tile.block(step.visit) * tile.columns, step.head
+        at = tile.batch, self.first_query + tile.block(step.visit) * tile.columns, step.head
         [d_scores] = ring.wait(step.turn)
         for first in range(0, columns, SLAB):
             accumulator = plgpu.ACC((ROWS, min(columns - first, SLAB)), jnp.float32)

@@ -1,6 +1,7 @@
 """What is the ring's own: merging, the work that it skips, and the kernels that serve it."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -129,3 +130,27 @@ def test_the_hopper_kernels_serve_the_ring():
             is_causal=True,
             segment_ids=np.arange(160)[None] // 70,
         )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("layout", "length", "dim", "is_causal", "starts"),
+    [
+        ("zigzag", 512, 64, True, {0, 128}),
+        ("zigzag", 512, 128, True, {0, 128}),
+        ("contiguous", 200, 72, False, {0}),  # the interpreter needs each rank to run each step
+        ("zigzag", 200, 64, False, {0}),
+        ("zigzag", 256, 64, True, set()),  # its second chunk starts inside a tile
+    ],
+)
+def test_the_hopper_kernel_adds_to_one_dq_at_every_step(layout, length, dim, is_causal, starts):
+    from pallas_kernels.hopper import bwd
+    from tests.kernels.interpreter import interpreted_hopper
+
+    attend = functools.partial(through_shards(2, "ring", layout), implementation="hopper", backward="atomic")
+    with (
+        interpreted_hopper(detect_races=False),
+        mock.patch.object(bwd, "backward_into", wraps=bwd.backward_into) as calls,
+    ):
+        check(attend, **operands(1, length, length, 2, 1, dim, jnp.bfloat16), is_causal=is_causal)
+    assert {call.args[-1] for call in calls.call_args_list} == starts
