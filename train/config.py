@@ -14,18 +14,26 @@ from jaxattn.errors import InputError
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
-    """AdamW, with a linear warm-up and then a cosine decay."""
+    """The optimizer, and its learning rate: a linear warm-up, and later a decay."""
 
+    name: Literal["adamw", "muon"] = "adamw"
+    """muon takes the blocks' matrices, and leaves the other weights to AdamW."""
     learning_rate: float = 6e-4
     """The peak, reached at the end of the warm-up."""
+    schedule: Literal["cosine", "wsd"] = "cosine"
+    """After the warm-up, a cosine decay; or wsd, which holds the peak and then decays linearly."""
     warmup_steps: int = 100
     decay_steps: int | None = None
     """The step at which the decay ends; by default the last."""
+    decay_fraction: float = 0.2
+    """Under wsd, the share of decay_steps that the decay takes."""
     final_fraction: float = 0.1
     """The learning rate after the decay, as a fraction of the peak."""
     beta1: float = 0.9
     beta2: float = 0.95
     eps: float = 1e-8
+    momentum: float = 0.95
+    """Muon's. The betas and eps are AdamW's."""
     weight_decay: float = 0.1
     """For matrices and embeddings; biases and norms do not decay."""
     clip_norm: float = 1.0
@@ -201,10 +209,12 @@ _RANGES: dict[str, tuple[float, float]] = {
     "optimizer.learning_rate": _AMOUNT,
     "optimizer.warmup_steps": _COUNT,
     "optimizer.decay_steps": _SIZE,
+    "optimizer.decay_fraction": _FRACTION,
     "optimizer.final_fraction": _AMOUNT,
     "optimizer.beta1": _FRACTION,
     "optimizer.beta2": _FRACTION,
     "optimizer.eps": (1e-30, math.inf),
+    "optimizer.momentum": _FRACTION,
     "optimizer.weight_decay": _AMOUNT,
     "optimizer.clip_norm": _AMOUNT,
     "lora.rank": (1, 2**16),
@@ -247,6 +257,8 @@ def check_config(config: TrainConfig) -> None:
         )
     if config.lora != LoRAConfig() and (config.lora.rank is None or config.init_from is None):
         raise InputError("LoRA needs a --lora.rank, such as 16, and a model to adapt, with --init-from.")
+    if config.optimizer.name == "muon" and config.lora.rank is not None:
+        raise InputError("Muon trains whole matrices, and LoRA freezes them. Pass --optimizer.name adamw.")
     if config.quantize is not None and config.lora.rank is None:
         raise InputError("Quantised weights cannot be trained. Add --lora.rank 16, or leave --quantize out.")
     if config.batch_size % config.accumulation_steps:

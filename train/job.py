@@ -30,7 +30,7 @@ from .distributed.placement import Placement
 from .distributed.processes import failing_together, gather
 from .finetuning import open_pretrained, pretrained_weights
 from .frozen import FrozenBase
-from .optimizer import Weights, make_optimizer, make_schedule
+from .optimizer import Weights, check_loss_scale, make_optimizer, make_schedule
 from .runs.run_folder import read_history
 from .sample import prompt_tokens
 from .step import Learner, TrainState
@@ -116,7 +116,7 @@ def prepare(config: TrainConfig) -> Job:
     with failing_together():
         devices = available_devices()
         dtype, dtype_reason = choose_dtype(config.dtype)
-        make_optimizer(config, dtype)  # refuses its settings before the data is read
+        check_loss_scale(config, dtype)  # before the data is read
         source, length = open_pretrained(config.init_from, config, history) if config.init_from else (None, 0)
         shape = source.config if source else GPTConfig.from_dict(config.model)
         length = _sequence_length(config, shape, default=length or shape.context_length)
@@ -153,6 +153,11 @@ def prepare(config: TrainConfig) -> Job:
     placement = Placement(mesh, config.context_strategy, config.fsdp)
     options = {"implementation": config.implementation, **_attention_options(config)}
     kept_wide = source.float32_parts if source and dtype == jnp.float16 else ()
+    model = (
+        base.model(shape, **options)
+        if base
+        else abstract_model(shape, dtype=dtype, float32_parts=kept_wide, **options)
+    )
     return Job(
         config=config,
         corpus=corpus,
@@ -160,10 +165,8 @@ def prepare(config: TrainConfig) -> Job:
         sampling=sampling,
         validation=sampling.validation(placement.own_rows(config.micro_batch_size)),
         learner=Learner(
-            model=base.model(shape, **options)
-            if base
-            else abstract_model(shape, dtype=dtype, float32_parts=kept_wide, **options),
-            optimizer=make_optimizer(config, dtype),
+            model=model,
+            optimizer=make_optimizer(config, dtype, model, placement),
             schedule=make_schedule(config),
             accumulation_steps=config.accumulation_steps,
             placement=placement if mesh.size > 1 or config.remat else None,

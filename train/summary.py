@@ -10,6 +10,7 @@ from jaxattn.ops import asks_for_xla
 from jaxattn.ops.bias import bias_grad_implementation
 
 from .data.showing import describe_chats
+from .muon import iteration_dtype, packings_of
 from .runs.run_folder import name_tokenizer
 from .update import Weights
 
@@ -37,6 +38,7 @@ def summarise(job: "Job") -> str:
         "model": f"{parameters:,} parameters: {shape.num_layers} layers, {shape.num_heads} heads, "
         f"width {shape.width}, vocabulary {shape.vocab_size}{origin}",
         "LoRA": f"{count_values(job.learner.trained):,} parameters: {job.base}" if job.base else "",
+        "optimizer": _describe_muon(job) if config.optimizer.name == "muon" else "",
         "data": f"{', '.join(config.data)} ({name_tokenizer(job.corpus.tokenizer)}): "
         f"{sum(map(len, job.corpus.train)):,} tokens to train on, "
         f"{sum(map(len, job.corpus.validation)):,} held out",
@@ -48,6 +50,11 @@ def summarise(job: "Job") -> str:
         "folder": f"{config.out}{'' if config.save else ' (no checkpoints)'}",
     }
     return "\n".join(f"{name:<11}{text}" for name, text in rows.items() if text)
+
+
+def _describe_muon(job: "Job") -> str:
+    taken = count_values({name: job.learner.trained[name] for name in packings_of(job.learner.model)})
+    return f"Muon in {iteration_dtype().name} for {taken:,} parameters, and AdamW for the rest"
 
 
 def _describe_mesh(job: "Job") -> str:

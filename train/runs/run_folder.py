@@ -191,6 +191,7 @@ def _conflicts(
             **{f"model.{key}": value for key, value in run.config.to_dict().items() if key != "eos_ids"},
             **{f"data.{key}": value for key, value in run.train["data"].items()},
             "seed": settings.get("seed"),
+            "optimizer.name": settings.get("optimizer.name", "adamw"),  # each has a state of its own
             "data_weights": settings.get("data_weights", []),
             # An adapter knows its base by the fingerprint, so that base may move.
             **{f"lora.{key}": (run.adapter or {}).get(key) for key in ("rank", "alpha", "targets")},
