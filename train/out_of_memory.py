@@ -9,9 +9,9 @@ from jaxattn.errors import InputError
 from .config import TrainConfig
 
 STATE_ADVICE = (
-    "Weights and optimizer state take 12 bytes a parameter whatever the batch. Spread them over several "
-    "devices with --fsdp, fine-tune with --lora.rank 16, which takes 2, or choose a smaller model "
-    "(--model.num-layers, --model.width)."
+    "Weights and optimizer state take 12 bytes a parameter (8 under Muon) whatever the batch. Spread them "
+    "over several devices with --fsdp, fine-tune with --lora.rank 16, which takes 2, or choose a smaller "
+    "model (--model.num-layers, --model.width)."
 )
 VALIDATION_ADVICE = (
     "That was in a validation. Raise --accumulation-steps, which also splits its batches, or turn it off "
@@ -41,8 +41,8 @@ def step_advice(config: TrainConfig, length: int) -> str:
     ways.append(f"lower --batch-size (now {config.batch_size}) or --sequence-length (now {length})")
     return (
         f"For fewer activations, {'; or '.join(ways)}. Weights, gradients and optimizer state take 16 bytes "
-        "a parameter whatever the batch. With several devices, --fsdp spreads those, and --context-parallel "
-        "the activations."
+        "a parameter (12 under Muon) whatever the batch. With several devices, --fsdp spreads those, and "
+        "--context-parallel the activations."
     )
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from benchmarks.timing import Event
-from benchmarks.train import profile
+from benchmarks.train import profile, recipe
 from benchmarks.train.cases import CASES
 from benchmarks.train.sides import READY, Side, SideError
 from benchmarks.train.tables import tables
@@ -43,6 +43,18 @@ def test_the_table_gives_ratios_only_with_a_peer_and_says_when_runs_are_mixed():
     assert "| 8.0 / - | 7.50 / - | - |" in text
     assert "one run" not in text
     assert "one run" in tables(CASES, results | {("gpt2-124m", "peer"): result(0.1, "b")})
+
+
+@pytest.mark.parametrize(
+    ("losses", "verdict"),
+    [
+        ({10: 3.5, 20: 2.9, 30: 2.5}, "reaches 3.0000 in 0.40"),
+        ({10: 3.5, 30: 3.1}, "does not reach 3.0000 in 0.60"),
+    ],
+)
+def test_the_recipe_is_timed_to_its_first_validation_at_the_baselines_last_loss(losses, verdict):
+    baseline = recipe.Curve(0.05, {50: 2.0, 100: 3.0})
+    assert verdict in recipe.report(baseline, recipe.Curve(0.1, losses))
 
 
 @pytest.mark.parametrize("script", ["print('broken'); exit(1)", f"print({READY!r}); input(); exit('broken')"])
