@@ -79,7 +79,7 @@ class Muon:
 
         def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
             directions, state = trace.update(grads, state)
-            return self.orthogonalised(directions), state  # type: ignore[arg-type]
+            return self.orthogonalised(directions), state
 
         return optax.GradientTransformation(trace.init, update)
 
