@@ -97,7 +97,11 @@ def train(options: Options) -> str:
     batch, placement = Batch(ids[:, :-1].astype(np.int32), ids[:, 1:].astype(np.int32)), learner.placement
     place = placement.place if placement else lambda x: x
     weights = first_factors(learner.trained, seed=0)
-    state = place(TrainState(weights, learner.optimizer.init(weights), {}, base.weights(place)))
+    state = place(
+        TrainState(
+            weights, learner.optimizer.init(weights), {}, base.weights(lambda _, x: place(jnp.array(x)))
+        )
+    )
     del weights
     batch, losses = placement.place_batch(batch, 1) if placement else batch, []
     step = jax.jit(learner.train_step, donate_argnums=0, compiler_options=compiler_options(config))

@@ -13,10 +13,12 @@ from .step import Learner, TrainState
 
 def state_shapes(learner: Learner) -> TrainState:
     """The state as the step takes it, each leaf with its place on the mesh if there is one."""
+    weights = learner.trained, learner.frozen or None
+    trained, frozen = weights if learner.placement is None else learner.placement.split_shapes(weights)
     state = jax.eval_shape(
         lambda weights: TrainState(weights, learner.optimizer.init(weights), learner.copies_of(weights)),
-        learner.trained,
-    )._replace(frozen=learner.frozen or None)
+        trained,
+    )._replace(frozen=frozen)
     if learner.placement is None:
         return state
     return jax.tree.map(lambda x, its: x.update(sharding=its), state, learner.placement.shardings(state))

@@ -133,8 +133,10 @@ class TrainConfig:
     """Split each sequence over this many devices."""
     context_strategy: Literal["ring", "all_gather", "ulysses"] = "ring"
     """How attention reaches across those devices."""
+    tensor_parallel: int = 1
+    """Split each layer's heads, MLP columns or experts, and the vocabulary, over this many devices."""
     data_parallel: int | None = None
-    """Split each batch over this many groups of context_parallel devices; by default all there are."""
+    """Split each batch over this many groups of such devices; by default all there are."""
     fsdp: bool = False
     """Shard the weights and the optimizer's state over all devices."""
     remat: bool = False
@@ -197,6 +199,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "sequence_length": _SIZE,
     "end_of_document": _COUNT,
     "context_parallel": _SIZE,
+    "tensor_parallel": _SIZE,
     "data_parallel": _SIZE,
     "validation_fraction": _FRACTION,
     "eval_every": _COUNT,

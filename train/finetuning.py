@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from jaxattn.checkpoints.opening import open_source
 from jaxattn.checkpoints.source import Source
@@ -86,9 +86,5 @@ def named_eos(source: Source, tokenizer: Tokenizer) -> int | None:
     return None if text is None else tokenizer.backend.token_to_id(text)
 
 
-def pretrained_weights(source: Source, place: Callable[[jax.Array], jax.Array]) -> Weights:
-    # Copied: the step overwrites its weights, and `read` may give a view of the source's file.
-    return {
-        name: place(jnp.array(weight.read(jnp.float32), copy=True)).block_until_ready()
-        for name, weight in source.weights.items()
-    }
+def pretrained_weights(source: Source, place: Callable[[str, np.ndarray], jax.Array]) -> Weights:
+    return {name: place(name, weight.read(np.float32)) for name, weight in source.weights.items()}

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxattn.checkpoints import adapters
 from jaxattn.checkpoints.adapters import Adapted, Adapter, LoRA, Record
@@ -65,11 +66,8 @@ class FrozenBase:
         model = self.conversion.model(shape, **options)
         return with_lora(model, self.lora.resolve(shape)[1], self.lora.rank, self.lora.scale)
 
-    def weights(self, place: Callable[[jax.Array], jax.Array]) -> Weights:
-        # Copied, since `weights` may give a view of the source's file.
-        return {
-            name: place(jnp.array(x, copy=True)).block_until_ready() for name, x in self.conversion.weights()
-        }
+    def weights(self, place: Callable[[str, np.ndarray], jax.Array]) -> Weights:
+        return {name: place(name, x) for name, x in self.conversion.weights()}
 
     def __str__(self) -> str:
         lora, conversion = self.lora, self.conversion

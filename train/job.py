@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxattn.attention.dispatch import Plan
@@ -17,6 +18,7 @@ from jaxattn.errors import InputError
 from jaxattn.hardware import current_hardware
 from jaxattn.model import GPT, GPTConfig
 from jaxattn.model.lora import first_factors
+from jaxattn.model.splits import check_shards, plan_splits
 from jaxattn.model.weights import abstract_model, named_weights
 from jaxattn.text.tokenizer import Tokenizer
 
@@ -76,13 +78,13 @@ class Job:
     @functools.cached_property
     def frozen_weights(self) -> Weights | None:
         """Read when they are first needed. The step takes their buffers over."""
-        return self.base.weights(self.place) if self.base else None
+        return self.base.weights(self.place_weight) if self.base else None
 
     def first_weights(self) -> Weights:
         if self.base is not None and self.base.earlier is None:
             return self.place(first_factors(self.learner.trained, self.config.seed))
         if (source := self.base.earlier if self.base else self.source) is not None:
-            return pretrained_weights(source, self.place)
+            return pretrained_weights(source, self.place_weight)
         # Not under jit: each shape compiles once, where one program would hold a generator for each layer.
         return self.place(named_weights(GPT(self.learner.model.config, rngs=nnx.Rngs(self.config.seed))))
 
@@ -94,6 +96,16 @@ class Job:
 
     def place[T](self, state: T) -> T:
         return state if self.learner.placement is None else self.learner.placement.place(state)
+
+    def place_weight(self, name: str, weight: np.ndarray) -> jax.Array:
+        """A copy: the step overwrites its weights, and `weight` may be a view of a file."""
+        if self.learner.placement is None:
+            return jnp.array(weight, copy=True).block_until_ready()
+        return self.place({name: weight})[name].block_until_ready()  # type: ignore[attr-defined]
+
+    def as_stored[T](self, state: T, *, use_up: bool) -> T:
+        placement = self.learner.placement
+        return state if placement is None else placement.as_stored(state, use_up=use_up)
 
     def training_batch(self, step: int) -> Batch:
         if (placement := self.learner.placement) is None:
@@ -120,6 +132,8 @@ def prepare(config: TrainConfig) -> Job:
         source, length = open_pretrained(config.init_from, config, history) if config.init_from else (None, 0)
         shape = source.config if source else GPTConfig.from_dict(config.model)
         length = _sequence_length(config, shape, default=length or shape.context_length)
+        if config.tensor_parallel > 1:
+            check_shards(abstract_model(shape), config.tensor_parallel)
         mesh = choose_mesh(config, devices, length=length, heads=shape.num_heads)
         plan = _attention_plan(config, shape, dtype, mesh, length)
         base = FrozenBase.of(config, source, dtype) if source and config.lora.rank else None
@@ -150,13 +164,15 @@ def prepare(config: TrainConfig) -> Job:
             check_config(config)
         prompt = prompt_tokens(config.prompt, corpus, shape.eos_ids) if config.sample_tokens else []
 
-    placement = Placement(mesh, config.context_strategy, config.fsdp)
     options = {"implementation": config.implementation, **_attention_options(config)}
     kept_wide = source.float32_parts if source and dtype == jnp.float16 else ()
     model = (
         base.model(shape, **options)
         if base
         else abstract_model(shape, dtype=dtype, float32_parts=kept_wide, **options)
+    )
+    placement = Placement(
+        mesh, config.context_strategy, config.fsdp, plan_splits(model, config.tensor_parallel)
     )
     return Job(
         config=config,
@@ -222,12 +238,12 @@ def _attention_plan(
     config: TrainConfig, shape: GPTConfig, dtype: jnp.dtype, mesh: jax.sharding.Mesh, length: int
 ) -> Plan:
     """What dispatch picks for the first layer's attention, on one device's shard of a micro-batch."""
-    data, context = mesh.devices.shape
+    (data, context), tensor = mesh.devices.shape[:2], config.tensor_parallel
     shard = (config.micro_batch_size // data, length // context)
-    heads, size = shape.kv_heads_of(0), shape.head_size_of(0)
+    heads, size = shape.kv_heads_of(0) // tensor, shape.head_size_of(0)
     query, key, value = (
         jax.ShapeDtypeStruct((*shard, *own), dtype)
-        for own in ((shape.num_heads, size), (heads, size), (heads, shape.value_size_of(0)))
+        for own in ((shape.num_heads // tensor, size), (heads, size), (heads, shape.value_size_of(0)))
     )
     window, rate = shape.window_of(0), shape.attention_dropout_rate
     return explain(

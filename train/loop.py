@@ -128,11 +128,17 @@ class Loop:
                 with contextlib.suppress(OSError):
                     say(f"Saving step {self.step} before stopping...")
             self.best.wait()  # a resume from this checkpoint would not pass the best step again
-            save_state(self._claim.folder, self.step, self.state, keep=config.keep_checkpoints)
+            self._save()
         if self._validation_failure is not None:
             raise self._validation_failure
         # A signal that came after `stopping` was read, and finds no save here, gets one more round.
         return stopping or (saving and self.stop_signal is not None)
+
+    def _save(self) -> None:
+        """Under tensor parallelism the state changes into its stored form and back: two would not fit."""
+        stored = self._job.as_stored(TrainState(self.state.weights, self.state.opt_state), use_up=True)
+        save_state(self._claim.folder, self.step, stored, keep=self._config.keep_checkpoints)
+        self.state = self._job.place(stored)._replace(copies=self.state.copies, frozen=self.state.frozen)
 
     def _send_step(self) -> dict[str, jax.Array]:
         self.step += 1

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import NamedSharding
+from jax import lax
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
@@ -22,6 +22,7 @@ from jaxattn.dtypes import choose_dtype
 from jaxattn.model import GPT, GPTConfig
 from jaxattn.model.weights import named_weights
 
+from .distributed.mesh import AXES
 from .distributed.placement import Placement
 from .update import Weights
 
@@ -108,9 +109,9 @@ class Muon:
     def _devices(self) -> int:
         return 1 if self.placement is None else self.placement.mesh.size
 
-    def _shares_experts(self, shape: tuple[int, ...]) -> bool:
+    def _shares_experts(self, name: str, shape: tuple[int, ...]) -> bool:
         """Whether each device takes some experts of every such weight. FSDP has put them there already."""
-        return len(shape) == 3 and shape[0] % self._devices == 0
+        return _is_of_experts(name) and math.prod(shape[:-2]) % self._devices == 0
 
     def _batches(self, weights: Weights) -> Iterator[tuple[str, ...]]:
         """Names of weights that differ only in their layer."""
@@ -118,31 +119,51 @@ class Muon:
         for name, weight in weights.items():
             alike[name.split(".", 2)[2], weight.shape, self.packings[name]].append(name)
         for (_, shape, _), names in alike.items():
-            least = 1 if self._shares_experts(shape) else self._devices
+            least = 1 if self._shares_experts(names[0], shape) else self._devices
             rounds = _VALUES_AT_ONCE * self._devices // (least * math.prod(shape))
             yield from itertools.batched(names, least * max(rounds, 1))
 
     def _share_out(self, name: str, stack: Array) -> Array:
         assert self.placement is not None
-        mesh, weight = self.placement.mesh, jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype)
-        if self._shares_experts(weight.shape):
-            padding, shared = 0, P(None, mesh.axis_names)
+        mesh, spec = self.placement.mesh, (None, *self.placement.spec(name, stack.shape[1:]))
+        if self._shares_experts(name, stack.shape[1:]):
+            dealt, padding, groups = stack.ndim - 3, 0, [] if AXES in spec else [AXES]
         else:
-            padding, shared = -len(stack) % mesh.size, P(mesh.axis_names)
-        # Stated on both sides, or the compiler would stack and unstack along a sharded axis.
-        as_weights = NamedSharding(mesh, P(None, *self.placement.shardings({name: weight})[name].spec))
-        padded = jnp.pad(stack, [(0, padding)] + [(0, 0)] * weight.ndim)
-        done = jax.shard_map(
-            lambda own: self._orthogonalise_stack(name, own), mesh=mesh, in_specs=shared, out_specs=shared
-        )(jax.lax.with_sharding_constraint(padded, as_weights))
-        return jax.lax.with_sharding_constraint(done, as_weights)[: len(stack)]
+            dealt, padding, groups = 0, -len(stack) % mesh.size, [AXES, *mesh.axis_names[len(AXES) :]]
+
+        def work(own: Array, groups: list[Any]) -> Array:
+            """Over each group of devices, trades a part of every weight for some whole ones, and back."""
+            if not groups:
+                return self._orthogonalise_stack(name, own)
+            axes, *rest = groups
+            if axes in spec:
+                own = work(lax.all_to_all(own, axes, dealt, spec.index(axes), tiled=True), rest)
+                return lax.all_to_all(own, axes, spec.index(axes), dealt, tiled=True)
+            share = own.shape[dealt] // lax.axis_size(axes)
+            own = work(lax.dynamic_slice_in_dim(own, share * lax.axis_index(axes), share, dealt), rest)
+            return lax.all_gather(own, axes, axis=dealt, tiled=True, to="invarying")
+
+        padded = jnp.pad(stack, [(0, padding)] + [(0, 0)] * (stack.ndim - 1))
+        shared = jax.shard_map(
+            lambda own: work(own, groups), mesh=mesh, in_specs=P(*spec), out_specs=P(*spec)
+        )
+        return shared(padded)[: len(stack)]
 
     def _orthogonalise_stack(self, name: str, stack: Array) -> Array:
         def of_weight(weight: Array) -> Array:
-            runs = itertools.groupby(self.matrices_of(name, weight), jnp.shape)
-            return self.weight_of(name, [x for _, alike in runs for x in _orthogonal(jnp.stack(list(alike)))])
+            runs = itertools.groupby(
+                self.matrices_of(name, split.undo(weight) if split else weight), jnp.shape
+            )
+            done = self.weight_of(name, [x for _, alike in runs for x in _orthogonal(jnp.stack(list(alike)))])
+            return split.apply(done) if split else done
 
+        # A tensor shard's experts are whole.
+        split = self.placement.splits.get(name) if self.placement and not _is_of_experts(name) else None
         return jax.vmap(of_weight)(stack)
+
+
+def _is_of_experts(name: str) -> bool:
+    return ".experts." in name
 
 
 def _orthogonal(matrices: Float[Array, "*batch rows columns"]) -> Array:

@@ -42,7 +42,7 @@ def step_advice(config: TrainConfig, length: int) -> str:
     return (
         f"For fewer activations, {'; or '.join(ways)}. Weights, gradients and optimizer state take 16 bytes "
         "a parameter (12 under Muon) whatever the batch. With several devices, --fsdp spreads those, and "
-        "--context-parallel the activations."
+        "--context-parallel the activations; --tensor-parallel spreads both."
     )
 
 

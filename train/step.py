@@ -21,7 +21,8 @@ from jaxattn.model.backends import Context, WholeSequence
 from jaxattn.model.block import Block, Kept, run_block
 from jaxattn.model.layers import Residual
 from jaxattn.model.lora import is_factor
-from jaxattn.model.weights import named_weights, with_weights
+from jaxattn.model.tensor_parallel import own_shard
+from jaxattn.model.weights import map_weights, named_weights, with_weights
 from pallas_kernels.common.varying import vary_like
 
 from .balance import Balance, are_tokens
@@ -130,7 +131,7 @@ class Learner:
         if self.placement is None:
             return self._local_loss_and_grads(weights, batch, key, count, scale)
         specs = {name: self._weight_specs[name] for name in self.trained}
-        replicated = [name for name, spec in specs.items() if spec == P()]
+        replicated = [name for name, spec in specs.items() if AXES not in spec]
 
         def on_shard(weights: Weights, *rest: Any) -> tuple[Losses, Weights]:
             # Left to JAX, gradients would be summed over devices in 16 bits, and once for each microbatch.
@@ -201,11 +202,12 @@ class Learner:
     def _run_shard(
         self, placement: Placement, weights: Weights, batch: Batch, key: jax.Array | None
     ) -> tuple[GPT, tuple[Residual, list[Kept]]]:
-        """A model with the whole head, and its pass over this shard. FSDP gathers one block at a time."""
-        shapes = named_weights(self.model)
+        """A model with its head gathered, and its pass over this shard. FSDP gathers one block at a time."""
+        shapes = named_weights(self._tensor_shard)
 
         def gather(name: str) -> jax.Array:
-            part, axis = weights[name], placement.sharded_axis(shapes[name].shape)
+            part = weights[name][0] if name in placement.splits else weights[name]
+            axis = placement.sharded_axis(shapes[name].shape)
             return part if axis is None else jax.lax.all_gather(part, AXES, axis=axis, tiled=True)
 
         def run_gathered(layer: int, block: Block, x: Residual, context: Context) -> tuple[Residual, Kept]:
@@ -219,14 +221,22 @@ class Learner:
             return run(x, context)
 
         outside = {name: gather(name) for name in weights if not name.startswith("blocks.")}
-        model = with_weights(self.model, shapes | outside)
+        model = with_weights(self._tensor_shard, shapes | outside)
         backend = dataclasses.replace(placement.backend, segment_ids=batch.documents, backward=model.backward)
         return model, model.forward(batch.tokens, batch.positions, backend, dropout_rng=key, run=run_gathered)
 
     @functools.cached_property
+    def _tensor_shard(self) -> GPT:
+        """The model that a device runs, with shapes for weights."""
+        assert self.placement is not None
+        shapes = self.placement.split_shapes(named_weights(self.model))
+        return own_shard(map_weights(self.model, lambda name, _: shapes[name]), self.placement.splits)
+
+    @functools.cached_property
     def _weight_specs(self) -> dict[str, P]:
         assert self.placement is not None
-        return {name: self.placement.spec(weight.shape) for name, weight in named_weights(self.model).items()}
+        shapes = self.placement.split_shapes(named_weights(self.model))
+        return {name: self.placement.spec(name, weight.shape) for name, weight in shapes.items()}
 
 
 def _all_but_gathered(primitive: Any, *_: Any, **__: Any) -> bool:

@@ -11,6 +11,8 @@ import jax
 
 from jaxattn.checkpoints.store import runs
 from jaxattn.errors import InputError
+from jaxattn.model.tensor_parallel import TensorParallelGPT
+from jaxattn.model.weights import named_weights
 from jaxattn.utils.compilation_cache import keep_compiled_programs
 from jaxattn.utils.files import destination_path
 from jaxattn.utils.terminal import quoted, say
@@ -149,7 +151,13 @@ def _sample(job: Job, weights: Weights) -> str:
         return sample_text(job.config, model, whole, tokenizer, job.prompt, job.batches.length)
 
     with explaining_memory(SAMPLE_ADVICE):
-        whole = weights if placement is None else jax.tree.map(placement.whole_copy, weights)
+        if placement is None:
+            whole = weights
+        elif placement.splits and jax.process_count() == 1:  # the model may be larger than a device
+            model = TensorParallelGPT.of(model, placement.mesh.devices[0, 0])
+            whole = jax.device_put(weights, {name: x.sharding for name, x in named_weights(model).items()})
+        else:
+            whole = jax.tree.map(placement.whole_copy, placement.as_stored(weights, use_up=True))
     return on_leader(lambda: write(whole))
 
 

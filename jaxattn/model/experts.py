@@ -14,6 +14,7 @@ from jaxattn.model.mlp import MLP
 from jaxattn.model.router import Router, Routing, in_float32
 from jaxattn.ops.activation import ACTIVATIONS
 from jaxattn.ops.grouped import Tokens
+from pallas_kernels.common.varying import vary_like
 from pallas_kernels.matmul.quantized import Quantized
 
 
@@ -76,7 +77,8 @@ class Experts(nnx.Module):
             experts = jnp.where(shard == jax.lax.axis_index(TENSOR), experts, count)
         if present is not None:  # padding sorts behind the last group, as other shards' rows do
             experts = jnp.where(present.reshape(-1, 1), experts, count)
-        pairs = jnp.arange(experts.size, dtype=jnp.int32)
+        # JAX's sort would not mark `order` as varying, and then sum the shards' gradients in unlike orders.
+        pairs = vary_like(jnp.arange(experts.size, dtype=jnp.int32), experts)
         of_row, order = jax.lax.sort_key_val(experts.ravel(), pairs)
         rows = jnp.zeros_like(order).at[order].set(pairs, unique_indices=True).reshape(experts.shape)
         sizes = (experts.ravel() == jnp.arange(count, dtype=jnp.int32)[:, None]).sum(1, dtype=jnp.int32)

@@ -1,5 +1,6 @@
 """Whole training steps compile for cards that are not here. Nothing runs."""
 
+import math
 import re
 from unittest import mock
 
@@ -51,6 +52,27 @@ def test_two_t4s_get_float16_with_loss_scaling_and_the_ring_compiles():
     sums = re.findall(r"= (.*) all-reduce(?:-start)?\(", text)
     assert sums
     assert not any("f16[" in shapes for shapes in sums)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("gpu", "kernel"), [("H100", "attention_bwd"), ("T4", "turing")])
+def test_tensor_shards_run_the_kernels_and_exchange_only_the_stream(gpu, kernel):
+    with absent_gpu.process_for(gpu) as run:
+        lines, text, ptxas = run(compile_step, gpu, 2, "--tensor-parallel 2")
+    assert "x 2 (tensor)" in lines
+    assert all(name in ptxas for name in (kernel, "norm", "activat"))
+    found = re.findall(r"= (.*?) (all-\w+|reduce-scatter|collective-permute)(?:-start)?\(", text)
+    sizes = {
+        (kind, math.prod(map(int, re.findall(r"\d+", shape))))
+        for shapes, kind in found
+        for shape in re.findall(r"\[([\d,]*)\]", shapes)
+    }
+    assert sizes <= {
+        ("all-reduce", 1),
+        ("all-reduce", 1024 * 128),
+        ("all-gather", 1024),
+        ("all-gather", 2048),
+    }
 
 
 @pytest.mark.parametrize("remat", [True, exhaustive(False)])

@@ -91,6 +91,20 @@ def test_two_processes_resume_one_devices_run_and_stop_together_at_a_signal(tmp_
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("mesh", ["--tensor-parallel 4", "--tensor-parallel 2 --fsdp --optimizer.name muon"])
+def test_tensor_shards_in_two_processes_resume_save_and_sample(tmp_path_factory, mesh):
+    flags = ("--model.num-heads", 4, *mesh.split()[3:])
+    shared, alone = (TinyRun(tmp_path_factory.mktemp("processes"), *flags) for _ in range(2))
+    shared.train("--steps", 2)
+    options = (*mesh.split(), "--data-parallel", "None", "--steps", 10, "--sample-tokens", 3)
+    with two_processes(*shared.argv, *options) as processes:
+        assert "Sample:" in outputs(processes, 0)[0]
+    shared.train("--steps", 12)
+    alone.train("--steps", 12)
+    np.testing.assert_allclose(losses(alone), losses(shared), rtol=1e-4)
+
+
+@pytest.mark.exhaustive
 def test_two_processes_are_killed_resume_and_match_the_unbroken_run(tmp_path_factory):
     broken, whole, alone = (TinyRun(tmp_path_factory.mktemp("processes"), *FLAGS) for _ in range(3))
     with two_processes(*broken.argv, *MESH, "--steps", 10**6) as processes:

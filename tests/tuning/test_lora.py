@@ -43,6 +43,8 @@ def slow(*values):
             "all", "--fsdp --remat --context-parallel 2 --context-strategy ulysses --accumulation-steps 2"
         ),
         exhaustive("all", "--context-parallel 4 --context-strategy all_gather"),
+        exhaustive("all", "--tensor-parallel 2 --data-parallel 2 --fsdp"),
+        exhaustive("gpt2", "--tensor-parallel 2 --remat"),
     ],
 )
 def test_five_steps_give_pefts_losses_and_logits(name, flags):

@@ -32,6 +32,7 @@ def _text(_among_the_samples):
     ("source", "scheme", "flags"),
     [
         ("llama", "int8", ""),
+        ("llama", "int8", "--tensor-parallel 2 --data-parallel 2 --fsdp"),
         ("llama", "fp8", "--fsdp --remat --data-parallel 2"),
         (CASES / ORDERED / "model", None, OTHERS),
         (CASES / "compressed_w8a8" / "model", "int4", f"{OTHERS} --fsdp --data-parallel 2"),

@@ -1,4 +1,4 @@
-"""Choose the data x context mesh, or say what would fit."""
+"""Choose the data x context x tensor mesh, or say what would fit."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,14 +8,15 @@ from jax.sharding import AxisType, Mesh
 
 from jaxattn.errors import InputError
 from jaxattn.hardware import current_hardware
+from jaxattn.model.layers import TENSOR
 
 from ..config import TrainConfig
 
-DATA, CONTEXT = AXES = ("data", "context")
+DATA, CONTEXT = AXES = ("data", "context")  # those that split the tokens
 
 
 def available_devices() -> list[jax.Device]:
-    """Ordered by process, so that the context axis crosses hosts as little as it can."""
+    """Ordered by process, so that the later axes cross hosts as little as they can."""
     hardware = current_hardware()
     devices = sorted(jax.devices(hardware.platform), key=lambda device: (device.process_index, device.id))
     alike = [device for device in devices if device.device_kind == hardware.name]
@@ -29,12 +30,18 @@ def available_devices() -> list[jax.Device]:
 
 
 def choose_mesh(config: TrainConfig, devices: Sequence[jax.Device], *, length: int, heads: int) -> Mesh:
-    context = config.context_parallel
+    """It has a tensor axis only if that splits something."""
+    context, tensor = config.context_parallel, config.tensor_parallel
     data = _data_size(config, len(devices), len({device.process_index for device in devices}))
-    _check_sequence(config, len(devices), length, heads)
+    _check_sequence(config, len(devices) // tensor, length, heads // tensor)
     _check_batch(config, data, len(devices))
-    grid = np.array(devices[: data * context]).reshape(data, context)
-    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * 2)
+    sizes = {DATA: data, CONTEXT: context} | ({TENSOR: tensor} if tensor > 1 else {})
+    grid = np.array(devices[: data * context * tensor]).reshape(*sizes.values())
+    return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
+
+
+def describe_grid(data: int, context: int, tensor: int) -> str:
+    return f"{data} (data) x {context} (context)" + (f" x {tensor} (tensor)" if tensor > 1 else "")
 
 
 def layout_of(strategy: str) -> str:
@@ -43,23 +50,27 @@ def layout_of(strategy: str) -> str:
 
 
 def _data_size(config: TrainConfig, devices: int, processes: int) -> int:
-    data, context = config.data_parallel, config.context_parallel
+    data, context, tensor = config.data_parallel, config.context_parallel, config.tensor_parallel
     has = f"this run has {devices} device{'s' if devices > 1 else ''}"
-    if data is None and context == 1 and processes == 1 and not config.fsdp:
+    if data is None and context == 1 and tensor == 1 and processes == 1 and not config.fsdp:
         # No mesh was asked for, so any host will do.
         return _largest_divisor(config.micro_batch_size, devices)
-    if context > devices or (devices % context and (data is None or processes > 1)):
+    groups = devices
+    for axis, size in (("tensor", tensor), ("context", context)):
+        if size > groups or (groups % size and (data is None or processes > 1)):
+            inner = f" in {groups} groups of {tensor}" if groups < devices else ""
+            raise InputError(
+                f"{axis}_parallel is {size}, and {has}{inner}, which is no multiple of that. "
+                f"The nearest that would fit: --{axis}-parallel {_nearest(size, _divisors(groups))}."
+            )
+        groups //= size
+    if data is not None and (data > groups or (processes > 1 and data < groups)):
         raise InputError(
-            f"context_parallel is {context}, and {has}, which is no multiple of that. "
-            f"The nearest that would fit: --context-parallel {_nearest(context, _divisors(devices))}."
+            f"A mesh of {describe_grid(data, context, tensor)} takes {data * context * tensor} devices, and "
+            f"{has}{', all of which several processes must use' if processes > 1 else ''}. "
+            f"The nearest that would fit: --data-parallel {groups}."
         )
-    if data is not None and (data * context > devices or (processes > 1 and data * context < devices)):
-        raise InputError(
-            f"A mesh of {data} (data) x {context} (context) takes {data * context} devices, and {has}"
-            f"{', all of which several processes must use' if processes > 1 else ''}. "
-            f"The nearest that would fit: --data-parallel {devices // context}."
-        )
-    return data or devices // context
+    return data or groups
 
 
 def _check_sequence(config: TrainConfig, devices: int, length: int, heads: int) -> None:
@@ -91,7 +102,8 @@ def _check_batch(config: TrainConfig, data: int, devices: int) -> None:
         return
     parts = config.accumulation_steps
     fewer = _largest_divisor(config.micro_batch_size, data)
-    idle = f", or --data-parallel {fewer}, which leaves {devices - fewer * config.context_parallel} idle"
+    used = fewer * config.context_parallel * config.tensor_parallel
+    idle = f", or --data-parallel {fewer}, which leaves {devices - used} idle"
     raise InputError(
         f"batch_size {config.batch_size}{f', in {parts} parts,' if parts > 1 else ''} does not split over "
         f"the {data} devices of the data axis. The nearest that would fit: --batch-size "

@@ -69,7 +69,7 @@ class BestModel:
         if step is not None:
             with failing_together():
                 source = models.open_run(folder, step) if record is None else models.open_model(self._path)
-                weights = pretrained_weights(source, self._job.place)
+                weights = pretrained_weights(source, self._job.place_weight)
             self.offer(Validation(validate(weights), step), weights)
             self.wait()
 
@@ -78,11 +78,14 @@ class BestModel:
         if not validation.loss < (float("inf") if self.kept is None else self.kept.loss):
             return
         self.wait()
+        stored = self._job.as_stored(weights, use_up=False)
         with contextlib.ExitStack() as stack:
             draft = Path(on_leader(lambda: self._begin(stack)))
             with failing_together(), self._explained(), context_to_save(weights):
                 target = stack.enter_context(models.orbax_alias(draft)) / models.WEIGHTS_FOLDER
-                saving = ocp.save_checkpointables_async(target, {models.CHECKPOINTABLE: weights})
+                saving = ocp.save_checkpointables_async(target, {models.CHECKPOINTABLE: stored})
+            for name in (name for name in stored if stored[name] is not weights[name]):
+                stored[name].delete()  # the next step needs its memory
             self._writing = self._thread.submit(self._finish, stack.pop_all(), saving, draft, validation)
         self.kept = validation
 

@@ -96,7 +96,7 @@ def step_to_resume(folder: Path) -> int:
 
 
 def restore_state(folder: Path, step: int, learner: Learner) -> TrainState:
-    """Each array arrives in its place on the mesh, whatever devices saved it."""
+    """Each array arrives ready for `Job.place`, whatever devices saved it."""
     path = runs.checkpoints_folder(folder) / str(step)
     shapes, placement = learner.trained, learner.placement
     wanted = _checkpointables(TrainState(shapes, jax.eval_shape(learner.optimizer.init, shapes)))
@@ -104,7 +104,9 @@ def restore_state(folder: Path, step: int, learner: Learner) -> TrainState:
         wanted.pop("loss_scale", None)
     # Without a sharding Orbax looks for the devices that wrote the file.
     here = jax.numpy.zeros(()).sharding
-    shardings = jax.tree.map(lambda _: here, wanted) if placement is None else placement.shardings(wanted)
+    shardings = (
+        jax.tree.map(lambda _: here, wanted) if placement is None else placement.stored_shardings(wanted)
+    )
     wanted = jax.tree.map(
         lambda x, its: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=its), wanted, shardings
     )

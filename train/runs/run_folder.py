@@ -31,6 +31,7 @@ _UNRECORDED = (
 _HARMLESS = (
     *("eval_every", "eval_tokens", "save_every", "keep_checkpoints", "tensorboard", "wandb", "epochs"),
     *("context_parallel", "context_strategy", "data_parallel", "fsdp", "remat", "deterministic"),
+    "tensor_parallel",
 )
 _MODEL_FILES = ("generation_config.json", "chat_template.jinja")  # these hold under any tokenizer
 
