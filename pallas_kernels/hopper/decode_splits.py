@@ -73,7 +73,8 @@ class Splits:
     def range_of(self, lengths: Ref, split: Index) -> tuple[Cursor, Index, Index]:
         """Where a split starts, its number of blocks (0 or less for none), and that of a full split."""
         if self.batch > SEARCHED_ROWS:
-            row, row_start = lengths[self.batch + split], lengths[self.batch + self.count + split]
+            # In `shard_map` only a bare load is marked as varying, and no loop could carry that type.
+            row, row_start = lengths[self.batch + split] + 0, lengths[self.batch + self.count + split]
             first = split * (share := self._share(total := lengths[self.batch + 2 * self.count]))
         else:
             counts = (self.blocks(jnp.clip(lengths[row], 0, self.slots)) for row in range(self.batch))

@@ -67,12 +67,8 @@ def test_tensor_shards_run_the_kernels_and_exchange_only_the_stream(gpu, kernel)
         for shapes, kind in found
         for shape in re.findall(r"\[([\d,]*)\]", shapes)
     }
-    assert sizes <= {
-        ("all-reduce", 1),
-        ("all-reduce", 1024 * 128),
-        ("all-gather", 1024),
-        ("all-gather", 2048),
-    }
+    # XLA joins the loss and the parts of the gradient's norm.
+    assert {x for x in sizes if x[1] > 8} == {("all-reduce", 1024 * 128), ("all-gather", 2 * 1024)}
 
 
 @pytest.mark.parametrize("remat", [True, exhaustive(False)])
