@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.common.mods import Program
@@ -19,6 +20,7 @@ from pallas_kernels.common.mods import Program
 _SHARED_MEMORY_KIB = {(0, 0): 48, (7, 0): 64, (8, 0): 163, (8, 6): 99, (9, 0): 227, (11, 0): 99}
 
 LEAST_PAGE = 16
+FP8 = jnp.float8_e4m3fn  # which pages may have, beside a query of any dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,7 +172,7 @@ class Family(Protocol):
 class Decoder(Protocol):
     """A family's `decode` module: a few queries a row against a cache, at a cost that follows `lengths`.
 
-    It may also have a `prefill` for long chunks over pages, as hopper's does.
+    It may also have a `prefill` for long chunks over pages of the query's dtype, as hopper's does.
     """
 
     def decode(
@@ -182,12 +184,16 @@ class Decoder(Protocol):
         options: Options,
         page_table: jax.Array | None = None,
         sinks: jax.Array | None = None,
+        scales: jax.Array | None = None,
     ) -> jax.Array:
         """The queries are a row's last tokens, and int32 `lengths` [batch] counts them too.
 
         The caches are [pages, page_size, kv_heads, dim]. With an int32 `page_table` [batch, most pages],
         which may hold anything, the size is a multiple of `LEAST_PAGE`. Without, row i has page i alone.
         `options.soft_cap` applies, and so do float32 `sinks` [heads]. A query that sees no key gives 0.
+
+        Pages in `FP8` come with a table, and with float32 `scales` [2, kv_heads] of the keys and the values.
+        The codes are widened exactly to the query's dtype, and the scales multiply float32 sums.
         """
 
 

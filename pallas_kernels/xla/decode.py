@@ -26,9 +26,10 @@ def decode(
     options: Options,
     page_table: jax.Array | None = None,
     sinks: jax.Array | None = None,
+    scales: jax.Array | None = None,
 ) -> jax.Array:
     def of_rows(query: jax.Array, lengths: jax.Array, table: jax.Array | None) -> jax.Array:
-        return _of_rows(query, key_cache, value_cache, lengths, options, table, sinks)
+        return _of_rows(query, key_cache, value_cache, lengths, options, table, sinks, scales)
 
     if page_table is None or options.hardware.platform != "cpu":
         return of_rows(query, lengths, page_table)
@@ -45,6 +46,7 @@ def _of_rows(
     options: Options,
     page_table: jax.Array | None,
     sinks: jax.Array | None,
+    scales: jax.Array | None,
 ) -> jax.Array:
     batch, queries, heads, dim = query.shape
     slots, kv_heads = cache_slots(key_cache, page_table), key_cache.shape[2]
@@ -55,16 +57,21 @@ def _of_rows(
     band = masking.Band(*(jnp.asarray(field, jnp.int32).reshape(-1, 1, 1) for field in band))
     first_key = jnp.maximum(band.lowest, 0)  # [batch, 1, 1] with a window, else [1, 1, 1]
     grouped = query.reshape(batch, queries, kv_heads, heads // kv_heads, dim)
+    scale = options.scale if scales is None else options.scale * scales[0].reshape(1, -1, 1, 1, 1)
 
     def accumulate(index: jax.Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
         first_new = first_key + index * block
         start = jnp.minimum(first_new, slots - block)  # the last block moves back to fit
-        key, value = (_read(cache, page_table, start.ravel(), block) for cache in (key_cache, value_cache))
+        caches = key_cache, value_cache
+        if on_cpu and scales is not None:  # or XLA widens all pages, before the loop
+            caches, start = lax.optimization_barrier((caches, start))
+        key, value = (_read(cache, page_table, start.ravel(), block) for cache in caches)
         if not on_cpu:  # or XLA lays the whole cache out as the products want it, before the loop
             key, value = with_layout_constraint((key, value), Layout(major_to_minor=(0, 1, 2, 3)))
+        key, value = key.astype(query.dtype), value.astype(query.dtype)
         column = start + jnp.arange(block, dtype=jnp.int32)
         visible = band.visible(jnp.arange(queries, dtype=jnp.int32)[:, None], column) & (column >= first_new)
-        logits = product("bqhgd,bkhd->bhgqk", grouped, key, query.dtype, options) * options.scale
+        logits = product("bqhgd,bkhd->bhgqk", grouped, key, query.dtype, options) * scale
         if options.soft_cap is not None:
             logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)
         logits = jnp.where(visible[:, None, None], logits, -jnp.inf)
@@ -78,6 +85,8 @@ def _of_rows(
     empty = vary_like(empty, (key_cache, value_cache, lengths))
     steps = (jnp.max(lengths - first_key.ravel()) + block - 1) // block
     out = lax.fori_loop(jnp.int32(0), steps, accumulate, empty).out()
+    if scales is not None:
+        out *= scales[1].reshape(1, -1, 1, 1, 1)
     return out.astype(query.dtype).transpose(0, 3, 1, 2, 4).reshape(query.shape)
 
 
