@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.common import mods
-from pallas_kernels.common.contract import Hardware, Inputs, Masks, Options, Strategy, workspace_strategy
+from pallas_kernels.common.contract import FP8, Hardware, Inputs, Masks, Options, Strategy, workspace_strategy
 from pallas_kernels.hopper.tiles import MAX_DECODE_DIM, MAX_HEAD_DIM, Dims, has_room_for_delta, keys_a_query
 
 # Keys a query, over the head dim, up to which zeroing and casting dQ cost more than two further products.
@@ -44,6 +44,8 @@ def decode_refusal(query: jax.Array, key_cache: jax.Array, options: Options) -> 
     if reason := _operand_refusal(query, key_cache, options.hardware, MAX_DECODE_DIM):
         return reason
     batch, queries, heads, dim = query.shape
+    if key_cache.dtype == FP8 and dim % 16:  # TMA's strides are multiples of 16 bytes
+        return f"in fp8 it takes head dims that are multiples of 16, not {dim}"
     if (batch + options.hardware.multiprocessors) * queries * heads * dim >= 2**31:
         return f"a query of shape {query.shape} is too large for its 32-bit indices"
     return None

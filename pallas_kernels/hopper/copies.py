@@ -52,7 +52,14 @@ def own_pieces(count: int) -> list[Index]:
 
 
 def copy(
-    array: Ref, corner: Sequence[Index], target: Ref, barrier: Ref, wanted: Index, shared: bool = False
+    array: Ref,
+    corner: Sequence[Index],
+    target: Ref,
+    barrier: Ref,
+    wanted: Index,
+    shared: bool = False,
+    *,
+    swizzled: bool = True,
 ) -> None:
     """This warp's TMA copy into `target`, a plain view. Its rows are axis 1 of `array`, or 0 of a matrix.
 
@@ -69,14 +76,15 @@ def copy(
             dst_ref=into,
             gmem_slice=tuple(box),
             barrier=jax_internals.barrier_at(address),
-            swizzle=SLAB_BYTES,
+            swizzle=SLAB_BYTES if swizzled else None,
             arrive=False,
             collective=jax_internals.cluster_axis() if shared else None,
             predicate=arith.andi(is_wanted, mgpu.single_thread_predicate(mgpu.ThreadSubset.WARP)),
         )
 
     scalars = jax_internals.barrier_address(barrier), jnp.bool(wanted), *map(jnp.int32, corner)
-    plgpu.inline_mgpu(arg_types=(READ_ONLY, _PLAIN, *[_SCALAR] * len(scalars)))(emit)(array, target, *scalars)
+    types = READ_ONLY, _PLAIN if swizzled else plgpu.RefType(), *[_SCALAR] * len(scalars)
+    plgpu.inline_mgpu(arg_types=types)(emit)(array, target, *scalars)
 
 
 def arrive(barrier: Ref, copied_bytes: Index, *, gathered: bool = False) -> None:

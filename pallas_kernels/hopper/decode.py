@@ -6,7 +6,8 @@ step is plain: S = Q K', an online softmax, O += P V, and then it refills its st
 which prefetches across the ends of rows.
 
 A paged block is fetched in pieces that each lie in one page. A row's last piece moves back to end with the
-row, so that no unused slot is read, and the keys that it then repeats are hidden.
+row, so that no unused slot is read, and the keys that it then repeats are hidden. `decode_fp8`
+widens a block in fp8 before each product.
 
 A whole row goes straight to the output, and a partial result to `decode_combine`.
 """
@@ -14,6 +15,7 @@ A whole row goes straight to the output, and a partial result to `decode_combine
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,18 +29,22 @@ from pallas_kernels.common.masking import Index, divide
 from pallas_kernels.common.varying import vary_like
 from pallas_kernels.hopper import decode_memory as memory
 from pallas_kernels.hopper.decode_combine import Partials, combine
+from pallas_kernels.hopper.decode_fp8 import Codes
 from pallas_kernels.hopper.decode_memory import PANEL, Stream
 from pallas_kernels.hopper.decode_splits import Cursor, Splits
 from pallas_kernels.hopper.pages import Pieces
 from pallas_kernels.hopper.prefill import prefill as prefill
+from pallas_kernels.hopper.wgmma import opaque
 from pallas_kernels.mosaic.fragments import LOG2E, NO_LOGIT, ROWS, STRIP, TILE, along_rows, strips, tanh
 from pallas_kernels.mosaic.online_softmax import OnlineSoftmax
-from pallas_kernels.mosaic.refs import Ref
+from pallas_kernels.mosaic.refs import Ref, swizzled
 
 # By panels in a head: the keys of a block, the stages of the ring, and the programs on a multiprocessor.
 RING = {1: (128, 3, 1), 2: (128, 2, 1), 3: (64, 3, 1), 4: (64, 2, 1)}
 # At dim 64, one program cannot issue a paged block's many copies and still keep up with the memory.
 PAGED_RING = RING | {1: (128, 2, 2)}
+# In fp8 a step has more to do for half the bytes, so as many programs as fit overlap their steps.
+FP8_RING = {1: (128, 3, 3), 2: (64, 2, 3), 3: (64, 2, 2), 4: (64, 3, 1)}
 
 
 def decode(
@@ -49,23 +55,45 @@ def decode(
     options: Options,
     page_table: jax.Array | None = None,
     sinks: jax.Array | None = None,
+    scales: jax.Array | None = None,
 ) -> jax.Array:
     batch, queries, heads, dim = query.shape
     _, page_size, kv_heads, _ = key_cache.shape
     panels, group = pl.cdiv(dim, PANEL), heads // kv_heads
     tile_heads = min(group, ROWS // queries)
     split_size = kv_heads * pl.cdiv(group, tile_heads)
-    block, stages, together = (RING if page_table is None else PAGED_RING)[panels]
+    ring = RING if page_table is None else PAGED_RING if scales is None else FP8_RING
+    block, stages, together = ring[panels]
     most = together * options.hardware.multiprocessors // split_size
     piece = block if page_table is None else math.gcd(page_size, block)
     slots = cache_slots(key_cache, page_table)
     splits = Splits.of(query, slots, options, block, most, 1 if page_table is None else piece)
     lengths = splits.with_starts(lengths)
-    cache_stream = Stream.of(stages, panels, block, query.dtype, page_table is not None)
     partial_rows = (batch + splits.count - 1) * queries * heads
+    programs, multiprocessors = splits.count * split_size, options.hardware.multiprocessors
+    if scales is None:
+        cache_stream = Stream.of(stages, panels, block, query.dtype, page_table is not None)
+        scratch: Any = [Stream.of(2, panels, ROWS, query.dtype), cache_stream, cache_stream, None]
+        grid: Any = {"grid": (splits.count, split_size), "grid_names": ("split", "member")}
+    else:
+        # A multiprocessor's programs share a thread block, or ptxas would give each too many registers.
+        # They have room for one stage of queries each. The first splits go to different multiprocessors.
+        codes = Codes.of(together * stages, panels, block)
+        wide = swizzled((together, panels, block, PANEL), query.dtype)
+        scratch = [Stream.of(together, panels, ROWS, query.dtype), codes, codes, wide]
+        blocks = max(min(programs, multiprocessors), pl.cdiv(programs, together))
+        grid = {"grid": (blocks,), "grid_names": ("block",), "num_threads": together, "thread_name": "seat"}
 
     def decode_attention(*refs: Ref) -> None:
-        _Program(options, splits, tile_heads, *refs).run()
+        def run(member: Index, split: Index, seat: Index) -> None:
+            _Program(options, splits, tile_heads, stages, member, split, seat, *refs).run()
+
+        if scales is None:
+            return run(lax.axis_index("member"), lax.axis_index("split"), 0)
+        seat = lax.axis_index("seat")
+        number = seat * blocks + lax.axis_index("block")
+        split = divide(number, split_size)
+        pl.when(number < programs)(lambda: run(number - split * split_size, split, seat))
 
     out, partials = plgpu.kernel(
         decode_attention,
@@ -73,13 +101,12 @@ def decode(
             jax.ShapeDtypeStruct((query.size,), query.dtype),
             Partials(*(jax.ShapeDtypeStruct((partial_rows * width,), jnp.float32) for width in (dim, 2))),
         ),
-        scratch_types=[Stream.of(2, panels, ROWS, query.dtype), cache_stream, cache_stream],
-        grid=(splits.count, split_size),
-        grid_names=("split", "member"),
+        scratch_types=scratch,
         compiler_params=plgpu.CompilerParams(
             approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
         ),
-    )(query, key_cache, value_cache, lengths, page_table, sinks)
+        **grid,
+    )(query, key_cache, value_cache, lengths, page_table, sinks, scales)
     if splits.may_split_a_row:
         out = combine(out, partials, lengths, splits, dim)
     return vary_like(out.reshape(query.shape), (query, key_cache, value_cache, lengths, page_table))
@@ -90,25 +117,31 @@ class _Program:
     options: Options
     splits: Splits
     tile_heads: int
+    stages: int
+    member: Index  # among the split's programs
+    split: Index
+    seat: Index  # among the programs of a thread block, each of which has its own stages of every buffer
     query: Ref
     key_cache: Ref
     value_cache: Ref
     lengths: Ref
     page_table: Ref | None
     sinks: Ref | None
+    scales: Ref | None
     out: Ref
     partials: Partials
     queries: Stream
-    keys: Stream
-    values: Stream
+    keys: Any  # a `Stream`, or in fp8 `Codes`
+    values: Any
+    wide: Ref | None  # the panels that `Codes` are widened into
 
     def __post_init__(self) -> None:
         _, self.tokens, self.heads, self.dim = self.query.shape
-        kv_heads, member = self.key_cache.shape[2], lax.axis_index("member")
-        group, tile = self.heads // kv_heads, divide(member, kv_heads)
-        self.split, self.kv_head = lax.axis_index("split"), member - tile * kv_heads
+        kv_heads = self.key_cache.shape[2]
+        group, tile = self.heads // kv_heads, divide(self.member, kv_heads)
+        self.kv_head = self.member - tile * kv_heads
         self.first_head = self.kv_head * group + tile * self.tile_heads
-        self.stages = self.keys.filled.shape[0]
+        self.is_fp8, self.first_stage = self.scales is not None, self.seat * self.stages
         # The tile's rows run over (token, head). Those that are not present hold anything, and stay apart.
         row, self.column = (plgpu.broadcasted_iota(jnp.int32, (ROWS, STRIP), i, layout=TILE) for i in (0, 1))
         self.token = divide(row, self.tile_heads)
@@ -117,11 +150,12 @@ class _Program:
 
     def run(self) -> None:
         plgpu.griddepcontrol_wait()
+        self.key_scale = 1.0 if self.scales is None else self.scales[0, self.kv_head]
         start, self.count, _ = self.splits.range_of(self.lengths, self.split)
         pl.when(self.count > 0)(lambda: self.fetch_query(start.row))
 
         def fill(stage: Index, ahead: Cursor) -> Cursor:
-            self.find(ahead)(stage)
+            self.find(ahead)(self.first_stage + stage)
             return self.splits.after(self.lengths, ahead, 1)
 
         ahead = lax.fori_loop(np.int32(0), jnp.minimum(self.count, self.stages), fill, start)
@@ -129,8 +163,12 @@ class _Program:
             lambda state: state[0] < self.count, lambda x: self.partial(*x), (np.int32(0), start, ahead)
         )
 
+    def query_stage(self, row: Index) -> Index:
+        return self.seat if self.is_fp8 else row & 1
+
     def fetch_query(self, row: Index) -> None:
-        self.queries.fetch(row & 1, self.query, (row, 0, self.first_head), (self.tokens, self.tile_heads))
+        stage = self.query_stage(row)
+        self.queries.fetch(stage, self.query, (row, 0, self.first_head), (self.tokens, self.tile_heads))
 
     def find(self, place: Cursor) -> Callable[[Index], None]:
         """Looks a block up, and returns what fetches it into a stage. `place` may be past the last."""
@@ -162,14 +200,19 @@ class _Program:
     def partial(self, done: Index, place: Cursor, ahead: Cursor) -> tuple[Index, Cursor, Cursor]:
         """This split's part of one row. `done` counts earlier blocks, and `ahead` is the next to fetch."""
         steps = jnp.minimum(place.remaining, self.count - done)
-        pl.when(done + steps < self.count)(lambda: self.fetch_query(place.row + 1))
-        query = self.queries.wait(place.row & 1)
+
+        def fetch_next_query() -> None:
+            pl.when(done + steps < self.count)(lambda: self.fetch_query(place.row + 1))
+
+        if not self.is_fp8:
+            fetch_next_query()
+        query = self.queries.wait(self.query_stage(place.row))
 
         def attend(*accumulators: Ref) -> Cursor:
             def step(index: Index, state: tuple[OnlineSoftmax, Cursor]) -> tuple[OnlineSoftmax, Cursor]:
                 softmax, ahead = state
                 turn = done + index
-                stage = turn - divide(turn, self.stages) * self.stages
+                stage = self.first_stage + turn - divide(turn, self.stages) * self.stages
                 here = place._replace(remaining=place.remaining - index)
                 refill = self.find(ahead)
                 logits = self.hide(self.scores(query, stage), here)
@@ -178,6 +221,8 @@ class _Program:
                 return softmax, self.splits.after(self.lengths, ahead, 1)
 
             softmax, later = lax.fori_loop(np.int32(0), steps, step, (self.first_softmax(place), ahead))
+            if self.is_fp8:  # every warp's last Q K' ended before the values were widened
+                fetch_next_query()
             whole = steps == self.splits.blocks(place.length)
             self.store(place.row, whole, [acc[...] for acc in accumulators], softmax)
             return later
@@ -197,17 +242,24 @@ class _Program:
             logits = jnp.where((self.head == head) & (self.column == 0), sink, logits)
         return softmax.update(logits, 1.0)[0]
 
+    def panels(self, stream: Any, stage: Index) -> list[Ref]:
+        if self.wide is None:
+            return stream.wait(stage)
+        return stream.widened(stage, self.wide.at[opaque(self.seat, stage)])
+
     def scores(self, query: list[Ref], stage: Index) -> jax.Array:
         def multiply(acc: Ref) -> jax.Array:
             for panel, key in zip(query, keys, strict=True):
                 plgpu.wgmma(acc, panel, key.T)
             return acc[...]
 
-        keys = self.keys.wait(stage)
+        keys = self.panels(self.keys, stage)
+        if self.is_fp8:  # opaque, as the widened panels are, or their hoisted descriptors would spill
+            query = self.queries.panels(opaque(self.seat, stage))
         scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, self.splits.block), jnp.float32))
         if (cap := self.options.soft_cap) is not None:
-            return tanh(scores * (self.options.scale / cap)) * (cap * LOG2E)
-        return scores * (self.options.scale * LOG2E)
+            return tanh(scores * (self.options.scale / cap * self.key_scale)) * (cap * LOG2E)
+        return scores * (self.options.scale * LOG2E * self.key_scale)
 
     def hide(self, logits: jax.Array, place: Cursor) -> jax.Array:
         left, right = self.options.left, self.options.right or 0
@@ -241,13 +293,15 @@ class _Program:
         rounded = weights.astype(self.query.dtype)
         for acc in accumulators:
             acc[...] = acc[...] * along_rows(rescale, PANEL)
-        for acc, value in zip(accumulators, self.values.wait(stage), strict=True):
+        for acc, value in zip(accumulators, self.panels(self.values, stage), strict=True):
             plgpu.wgmma(acc, rounded, value)
         plgpu.wgmma_wait(0)
         return softmax
 
     def store(self, row: Index, whole: Index, panels: list[jax.Array], softmax: OnlineSoftmax) -> None:
         factor, [lse] = softmax.finish(1.0)
+        if self.scales is not None:
+            factor *= self.scales[1, self.kv_head]
         offsets = range(0, self.dim, STRIP)
         out = [strip * along_rows(factor, STRIP) for panel in panels for strip in strips(panel)][
             : len(offsets)

@@ -58,8 +58,10 @@ class Stream(NamedTuple):
         pieces.copy([plain.at[stage, panel] for panel in range(plain.shape[1])], self.filled.at[stage])
 
     def wait(self, stage: Index) -> list[Ref]:
-        """The stage's panels."""
         plgpu.barrier_wait(self.filled.at[stage])
+        return self.panels(stage)
+
+    def panels(self, stage: Index) -> list[Ref]:
         tiles, _ = views(self.buffers)
         return [tiles.at[stage, panel] for panel in range(tiles.shape[1])]
 

@@ -14,7 +14,6 @@ from pallas_kernels.common.masking import Index, divide
 from pallas_kernels.hopper import copies
 from pallas_kernels.hopper.memory import Matrices, Rows, views
 from pallas_kernels.hopper.tile_scheduler import Tile
-from pallas_kernels.hopper.wgmma import SLAB, SLAB_BYTES
 from pallas_kernels.mosaic.refs import Ref
 
 QUERIES = 128
@@ -37,17 +36,17 @@ class Pieces(NamedTuple):
         own = copies.own_pieces(keys // size)
         return cls(cache, head, size, [(i, *locate(jnp.minimum(i * size, keys - size))) for i in own])
 
-    def copy(self, slabs: Sequence[Ref], barrier: Ref) -> None:
+    def copy(self, slabs: Sequence[Ref], barrier: Ref, *, swizzled: bool = True) -> None:
         """Into plain views, with one arrival."""
-        keys = slabs[0].shape[0]
+        keys, width = slabs[0].shape
         for piece, page, slot in self.places:
             for i, slab in enumerate(slabs):
                 corner, target = (
-                    (page, slot, self.head, i * SLAB),
+                    (page, slot, self.head, i * width),
                     slab.at[pl.ds(piece * self.size, self.size)],
                 )
-                copies.copy(self.cache, corner, target, barrier, piece * self.size < keys)
-        copies.arrive(barrier, len(slabs) * keys * SLAB_BYTES)
+                copies.copy(self.cache, corner, target, barrier, piece * self.size < keys, swizzled=swizzled)
+        copies.arrive(barrier, len(slabs) * keys * width * self.cache.dtype.itemsize)
 
 
 @jax.tree_util.register_dataclass

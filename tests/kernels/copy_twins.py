@@ -14,7 +14,7 @@ def _take(array, start, size, axis):
     return jnp.take(array, jnp.where(index < 0, 2**30, index), axis, mode="fill", fill_value=0)
 
 
-def copy(array, corner, target, barrier, wanted, shared=False):
+def copy(array, corner, target, barrier, wanted, shared=False, *, swizzled=True):
     @pl.when(wanted)
     def _():
         found, (row, *head, column) = (

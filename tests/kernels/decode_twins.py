@@ -1,4 +1,4 @@
-"""What `decode_memory`'s functions mean, in a form for the interpreter. Only a GPU runs the real ones."""
+"""What `decode_memory` and `decode_fp8.widen` mean, for the interpreter. Only a GPU runs the real ones."""
 
 import contextlib
 from unittest import mock
@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.hopper import decode_memory, memory
+from pallas_kernels.hopper import decode_fp8, decode_memory, memory
 
 
 def fetch(stream, stage, array, corner, box):
@@ -22,6 +22,11 @@ def fetch(stream, stage, array, corner, box):
     plgpu.commit_smem()
     for _ in range(count):
         plgpu.barrier_arrive(stream.filled.at[stage])
+
+
+def widen(codes, panels):
+    count, rows, width = panels.shape
+    panels[...] = codes[...].astype(panels.dtype).reshape(rows, count, width).swapaxes(0, 1)
 
 
 def read(ref, pairs, offsets=(0,)):
@@ -61,6 +66,7 @@ def write(ref, pairs, values, offsets=(0,)):
 def in_place():
     with (
         mock.patch.object(decode_memory.Stream, "fetch", fetch),
+        mock.patch.object(decode_fp8, "widen", widen),
         mock.patch.multiple(decode_memory, read=read, write=write),
     ):
         yield
