@@ -14,6 +14,7 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels.common.contract import FP8
 from pallas_kernels.common.jax_internals import from_registers, getelementptr, memref_ptr
 from pallas_kernels.common.masking import Index
 from pallas_kernels.mosaic.fragments import ROWS, STRIP, TILE
@@ -65,7 +66,7 @@ def look_up(table: Ref, first: Index, limit: Index, page_size: int) -> jax.Array
 
 def fetch_pages(source: Ref, first: Index, limit: Index, pages: jax.Array) -> jax.Array:
     """`fetch` from [pages, page_size, columns], with what `look_up` gave for this block."""
-    partition = _Partition.of(PAGED_ROWS, source, paged=True)
+    partition = _Partition.of(PAGED_ROWS, source, paged=True, fp8=source.dtype == FP8)
 
     def emit(_: Any, memory: Value, first: Scalar, limit: Scalar, pages: Any) -> Any:
         page, above = threads.scalar_of(*threads.elements(pages.registers.item())), _first_of_warp()
@@ -78,14 +79,20 @@ def fetch_pages(source: Ref, first: Index, limit: Index, pages: jax.Array) -> ja
     return inlined(source, jnp.int32(first), jnp.int32(limit), pages)
 
 
-def stash(target: Ref, fetched: jax.Array, *, paged: bool = False) -> None:
-    """Puts what `fetch` or `fetch_pages` gave into shared memory. Other threads see it after a `sync`."""
-    partition = _Partition.of(target.shape[0], target, paged=paged)
+def stash(target: Ref, fetched: jax.Array, *, paged: bool = False, fp8: bool = False) -> None:
+    """Puts what `fetch` or `fetch_pages` gave into shared memory. Other threads see it after a `sync`.
+
+    With `fp8`, it gave codes, which are widened here.
+    """
+    partition = _Partition.of(target.shape[0], target, paged=paged, fp8=fp8)
 
     def emit(_: Any, memory: Value, loads: Any) -> None:
         shares = partition.shares(memory, 0, memory.type.shape[0])
         for load, (address, wanted) in zip(loads.registers, shares, strict=True):
-            ptx.store("shared", address, threads.elements(load), wanted)
+            words = threads.elements(load)
+            if fp8:
+                words = [pair for word in words for pair in ptx.widen_fp8(word, target.dtype)]
+            ptx.store("shared", address, words, wanted)
 
     plgpu.inline_mgpu(arg_types=(MEMORY, partition.layout))(emit)(target, fetched)
 
@@ -136,14 +143,15 @@ class _Partition:
     paged: bool  # each warp keeps to its own 16 rows
 
     @classmethod
-    def of(cls, rows: int, matrix: Ref, *, paged: bool = False) -> "_Partition":
-        """The narrowest pieces that need one turn, else the widest."""
-        for words in (1, 2, 4):
-            pieces = matrix.shape[-1] * matrix.dtype.itemsize // (words * WORD_BYTES)
+    def of(cls, rows: int, matrix: Ref, *, paged: bool = False, fp8: bool = False) -> "_Partition":
+        """The narrowest pieces that need one turn, else the widest. Those in `fp8` are so once widened."""
+        itemsize = 2 if fp8 else matrix.dtype.itemsize
+        for words in (2, 4) if fp8 else (1, 2, 4):
+            pieces = matrix.shape[-1] * itemsize // (words * WORD_BYTES)
             threads_a_row = 1 << (pieces - 1).bit_length()
             if (turns := -(-rows * threads_a_row // THREADS)) == 1:
                 break
-        return cls(words, pieces, threads_a_row, turns, paged)
+        return cls(words // 2 if fp8 else words, pieces, threads_a_row, turns, paged)
 
     @property
     def shape(self) -> tuple[int]:

@@ -6,7 +6,7 @@ each block every warp takes 16 keys for the same 16 rows. Each warp ends with an
 
 Over pages there may be hundreds of prompts' chunks. So there, with more than 16 rows, each warp takes
 16 of 64 rows and every key, and an unsplit call needs no merge. A table's width says nothing of the lengths,
-so the splits that a row does not need write nothing.
+so the splits that a row does not need write nothing. Pages in fp8 are widened on their way to shared memory.
 """
 
 import functools
@@ -48,6 +48,7 @@ def decode(
     options: Options,
     page_table: jax.Array | None = None,
     sinks: jax.Array | None = None,
+    scales: jax.Array | None = None,
 ) -> jax.Array:
     (batch, queries, heads, dim), (_, page_size, kv_heads, _) = query.shape, key_cache.shape
     group, slots, paged = heads // kv_heads, cache_slots(key_cache, page_table), page_table is not None
@@ -66,7 +67,15 @@ def decode(
         return masking.decoding_band(jnp.minimum(jnp.maximum(length, 0), slots), options, queries, slots)
 
     def kernel(
-        query: Ref, key: Ref, value: Ref, lengths: Ref, table: Ref, sinks: Ref, parts: Ref, buffers: Ref
+        query: Ref,
+        key: Ref,
+        value: Ref,
+        lengths: Ref,
+        table: Ref,
+        sinks: Ref,
+        scales: Ref,
+        parts: Ref,
+        buffers: Ref,
     ) -> None:
         row, split, head, tile = pipeline.coordinates(*grid)
         band, first_row = band_of(lengths[row]), tile * tile_rows
@@ -74,6 +83,7 @@ def decode(
         start = first + split * share
         stop = jnp.minimum(start + share, end)
         keys, values = (buffer.at[:, :dim] for buffer in buffers)
+        key_scale = 1.0 if scales is None else scales[0, head]
 
         def look_up(block: Index) -> list[jax.Array]:
             return [copies.look_up(table.at[row], start + block * BLOCK, stop, page_size)] if paged else []
@@ -86,10 +96,11 @@ def decode(
 
         def stash(_: Index, fetched: Sequence[jax.Array]) -> None:
             for target, x in zip((keys, values), fetched, strict=True):
-                copies.stash(target, x, paged=paged)
+                copies.stash(target, x, paged=paged, fp8=scales is not None)
 
         def step(tokens: jax.Array, visit: Visit, _: Index, state: State) -> State:
-            logits = _logits(products.multiply(tokens, keys, transposed=True, by_warp=by_warp), options)
+            scores = products.multiply(tokens, keys, transposed=True, by_warp=by_warp)
+            logits = _logits(scores, key_scale, options)
             logits = _hide(logits, band, first_row, group, start + visit.block * BLOCK, by_warp)
             softmax, weights, rescale = state[1].update(logits, None, find_max=products.row_max)
             out = state[0] * along_rows(rescale, dim)
@@ -109,7 +120,7 @@ def decode(
             stream = Stream(lambda block: Visit(block, None), blocks, fetch, stash, 1, look_up)
             out, softmax = stream.run(0, functools.partial(step, tokens), (zeros(ROWS, dim), softmax))
             factor, (lse, _) = softmax.finish(None)
-            out *= along_rows(factor, dim)
+            out *= along_rows(factor if scales is None else factor * scales[1, head], dim)
             target = parts.at[row, head, split] if by_warp else parts.at[row, head, split, 0]
             copies.write(
                 target, first_row, out if is_whole else decode_combine.part(out, lse), by_warp=by_warp
@@ -123,7 +134,7 @@ def decode(
         sinks = jnp.tile(sinks.reshape(kv_heads, group, 1), (1, queries, STRIP))
     run = pipeline.launch(kernel, "decode", results, buffers, math.prod(grid), warpgroups=1)
     table = None if page_table is None else jnp.clip(page_table, 0, len(key_cache) - 1)
-    arrays = packed, key_cache, value_cache, lengths, table, sinks
+    arrays = packed, key_cache, value_cache, lengths, table, sinks, scales
     parts, counts = lax.collapse(run(*arrays), 2, 4), None
     if is_whole:
         out = parts.reshape(batch, kv_heads, queries, group, dim).swapaxes(1, 2).reshape(query.shape)
@@ -149,10 +160,10 @@ def _shares(band: Band, splits: int, paged: bool) -> tuple[Index, Index, Index]:
     return first, end, jnp.maximum(share, LEAST_PAGED_SHARE) if paged else share
 
 
-def _logits(scores: jax.Array, options: Options) -> jax.Array:
+def _logits(scores: jax.Array, key_scale: jax.Array | float, options: Options) -> jax.Array:
     if options.soft_cap is None:
-        return scores * options.scale
-    return tanh(scores * (options.scale / options.soft_cap)) * options.soft_cap
+        return scores * (options.scale * key_scale)
+    return tanh(scores * (options.scale / options.soft_cap * key_scale)) * options.soft_cap
 
 
 def _index(axis: int, columns: int) -> jax.Array:

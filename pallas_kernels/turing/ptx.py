@@ -6,9 +6,13 @@ These work on one thread's MLIR values, inside `plgpu.inline_mgpu`. A word is 32
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax.extend.mlir import ir
+from jax.typing import DTypeLike
 
 from pallas_kernels.common.jax_internals import inline_ptx
+from pallas_kernels.matmul.quantized import widening
 
 type Value = Any
 
@@ -41,6 +45,26 @@ def load_global(address: Value, count: int, wanted: Value, *, in_order: bool = F
 def store(space: str, address: Value, words: Sequence[Value], wanted: Value) -> None:
     code = f"st.{space}{_vector(len(words))} [$0], {_operands(1, len(words))};"
     inline_ptx(code, address, *words, predicate=wanted)
+
+
+def widen_fp8(codes: Value, dtype: DTypeLike) -> list[Value]:
+    """A word of four codes as two pairs of 16-bit floats."""
+    return [inline_ptx(fp8_pair_code(half, dtype), codes, result_types=word_type()) for half in (0, 1)]
+
+
+def fp8_pair_code(half: int, dtype: DTypeLike) -> str:
+    """From a half of $1 to $0. A NaN's bits widen to 480, so it takes two more steps to keep it.
+
+    There is a factor with which 480 overflows and 448 does not, and 0 times that product is NaN or 0.
+    """
+    name = "bf16x2" if dtype == jnp.bfloat16 else "f16x2"
+    finite = widening.pair_code("fp8", dtype).replace("$1", "x")
+    factor = int(np.array(140 * 2.0 ** (jnp.finfo(dtype).maxexp - 16), dtype).view(np.uint16)) * 0x10001
+    return (
+        f"{{ .reg .b32 x, zero; shr.b32 x, $1, {16 * half}; {finite}"
+        f" mov.b32 x, {factor:#x}; mov.b32 zero, 0;"
+        f" fma.rn.{name} x, $0, x, zero; fma.rn.{name} $0, x, zero, $0; }}"
+    )
 
 
 def barrier() -> None:

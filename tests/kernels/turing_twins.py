@@ -44,8 +44,8 @@ def fetch_pages(source, first, limit, pages):
     return lax.collapse(jnp.where((slots < limit)[..., None], found, jnp.zeros_like(found)), 0, 2)
 
 
-def stash(target, fetched, *, paged=False):
-    target[...] = fetched
+def stash(target, fetched, *, paged=False, fp8=False):
+    target[...] = fetched.astype(target.dtype) if fp8 else fetched
 
 
 def read(source, first, limit, rows, *, by_warp=False):
