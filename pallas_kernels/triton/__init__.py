@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.common.contract import (
+    FP8,
     Hardware,
     Inputs,
     Masks,
@@ -49,7 +50,11 @@ def refusal(inputs: Inputs, masks: Masks, options: Options) -> str | None:
 
 
 def decode_refusal(query: jax.Array, key_cache: jax.Array, options: Options) -> str | None:
-    return _operand_refusal(Inputs(query, key_cache, key_cache), options.hardware)
+    if reason := _operand_refusal(Inputs(query, key_cache, key_cache), options.hardware):
+        return reason
+    if key_cache.dtype == FP8 and (options.hardware.capability or (0, 0)) < (8, 9):
+        return "Triton has float8_e4m3fn only from compute capability 8.9"
+    return None
 
 
 def strategies(inputs: Inputs, masks: Masks, options: Options) -> list[Strategy]:

@@ -21,7 +21,7 @@ from pallas_kernels.triton.launch import Launch
 from pallas_kernels.triton.memory import at_head, columns_of, load_rows
 from pallas_kernels.triton.online_softmax import HIDDEN
 from pallas_kernels.triton.params import Params
-from pallas_kernels.triton.products import Parts, row_products, weighted_rows
+from pallas_kernels.triton.products import Parts, row_products, scaled, weighted_rows
 from pallas_kernels.triton.scores import logits_of
 from pallas_kernels.triton.tile_scheduler import read_visits, table
 
@@ -36,6 +36,7 @@ def decode(
     options: Options,
     page_table: jax.Array | None = None,
     sinks: jax.Array | None = None,
+    scales: jax.Array | None = None,
 ) -> jax.Array:
     (batch, queries, heads, dim), (_, page_size, kv_heads, _) = query.shape, key_cache.shape
     slots = cache_slots(key_cache, page_table)
@@ -56,7 +57,11 @@ def decode(
         caches = {name: x.reshape(1, -1, kv_heads, dim) for name, x in caches.items()}
         launch = dataclasses.replace(launch, pooled=tuple(caches))
         tables["page_table"] = jnp.clip(page_table, 0, len(key_cache) - 1)[:, None]
-    results = launch({"query": query, **caches, **tables, "sinks": None if sinks is None else sinks[None]})
+    if sinks is not None:
+        tables["sinks"] = sinks[None]
+    if scales is not None:
+        tables["scales"] = scales.T[None]
+    results = launch({"query": query, **caches, **tables})
     if splits == 1:
         return results["out"]
     out, lse = (results[name].reshape(batch, splits, *results[name].shape[1:]) for name in ("out", "lse"))
@@ -72,6 +77,7 @@ def attention_decode(
     band: tensor,
     page_table: tensor,
     sinks: tensor,
+    scales: tensor,
     out: tensor,
     lse: tensor,
     call: constexpr,
@@ -101,21 +107,28 @@ def attention_decode(
     if call.layouts.sinks is not None:
         sink = tl.load(at_head(sinks, call.layouts.sinks, batch, heads))
         row_max, row_sum = online_softmax.after_sinks(tl.where(part % call.splits == 0, sink, HIDDEN), call)
+    scales = at_head(scales, call.layouts.scales, batch, kv_head)
+    if call.layouts.scales is not None:
+        key_scale = tl.load(scales)
     pages = look_up(page_table, steps.first * call.tiles.keys, end, call)
     for step in tl.range(steps.first, steps.end):
         first_key = step * call.tiles.keys
-        k = load_cached(key, call.layouts.key, pages, first_key, lowest, end, call)
+        k = load_cached(key, call.layouts.key, pages, first_key, lowest, end, q.dtype, call)
         x = row_products((q,), k, None, call)
+        if call.layouts.scales is not None:
+            x *= key_scale
         if call.forms_logits:
             x = logits_of(x, None, None, call)[0]
         keys = first_key + tl.arange(0, call.tiles.keys)[None, :]
         x = tl.where((keys >= first_seen) & (keys <= last_seen), x, HIDDEN)
         weights, values, row_max, row_sum = online_softmax.advance(x, values, row_max, row_sum, call)
-        v = load_cached(value, call.layouts.value, pages, first_key, lowest, end, call)
+        v = load_cached(value, call.layouts.value, pages, first_key, lowest, end, q.dtype, call)
         values = weighted_rows(weights, v, values, call)
         pages = look_up(page_table, first_key + call.tiles.keys, end, call)
 
     values, row_max, log_sum = online_softmax.finish(values, row_max, row_sum, call)
+    if call.layouts.scales is not None:
+        values = scaled(values, tl.load(scales + 1))
     out = at_head(out, call.layouts.out, part, heads) + queries * call.layouts.out.row
     tl.store(out[:, None] + columns, values[0], inside)
     if call.layouts.lse is not None:
@@ -143,6 +156,7 @@ def load_cached(
     first: tensor,
     start: tensor,
     end: tensor,
+    dtype: constexpr,
     call: constexpr,
 ) -> Parts:
     """A block of keys or values. Pages before a window's `start` may be another's by now, and read as 0."""
@@ -159,5 +173,5 @@ def load_cached(
         inside = (rows < end - first) & (columns < layout.columns)
         if call.windowed:
             inside &= rows >= start - first
-        block = (tl.load(cache + offsets + (rows % RUN * layout.row + columns), inside, 0.0),)
+        block = (tl.load(cache + offsets + (rows % RUN * layout.row + columns), inside, 0.0).to(dtype),)
     return block

@@ -70,6 +70,7 @@ class Layouts:
     visits: Layout | None = None
     page_table: Layout | None = None
     sinks: Layout | None = None
+    scales: Layout | None = None
     query_segments: Layout | None = None
     key_segments: Layout | None = None
     query_words: Layout | None = None
