@@ -2,7 +2,7 @@
 
 It runs on the decoding kernels, whose rows each have a few queries. One launch takes the requests with one
 token. Another takes the chunks, cut from their ends into rows of `TILE` tokens. Where a family has a
-`prefill`, a third launch takes the long ones.
+`prefill`, a third launch takes the long ones, unless the pages are in fp8.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jaxattn.attention import arguments, decode, dispatch, sharding
+from jaxattn.attention import arguments, decode, dispatch, fp8_cache, sharding
 from jaxattn.errors import InputError
 from jaxattn.hardware import current_hardware
 from pallas_kernels.common.chunks import Chunks, owners, take
@@ -50,6 +50,8 @@ def paged_attention(
     local_window_size: int | tuple[int, int] | None = None,
     logits_soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
+    key_scale: ArrayLike | None = None,
+    value_scale: ArrayLike | None = None,
     implementation: str | None = None,
 ) -> Float[Array, "tokens heads dim"]:
     """Causal attention of each request's newest tokens, at a cost that follows the tokens in use.
@@ -59,7 +61,8 @@ def paged_attention(
 
     Args:
         query: [tokens, heads, dim]: the requests' new tokens end to end. Rows past their sum give 0.
-        key_pages: [pages, page_size, kv_heads, dim]. The kernels take page sizes that are multiples of 16.
+        key_pages: [pages, page_size, kv_heads, dim], in the query's dtype or in float8_e4m3fn. The kernels
+            take page sizes that are multiples of 16.
         value_pages: like `key_pages`.
         page_table: [requests, most pages]: each request's pages, in order. Requests may share pages.
         lengths: [requests], each one's tokens, the new ones included. May be traced.
@@ -68,23 +71,37 @@ def paged_attention(
         local_window_size: how many keys a query sees to the left of its own position, or (left, right).
         logits_soft_cap: the logits become `cap * tanh(logits / cap)`.
         sinks: [heads], a logit for each head that joins the softmax and has no value.
+        key_scale: a scalar or [kv_heads], by which fp8 pages are multiplied. 1 by default. May be traced.
+        value_scale: the same for `value_pages`.
         implementation: "hopper", "triton", "turing", "xla" or "auto".
 
     Raises:
         InputError: an argument is wrong.
         UnsupportedError: the named implementation cannot take the call.
     """
-    named = {"query": query, "key_pages": key_pages, "value_pages": value_pages}
-    query, key_pages, value_pages = (arguments.float_array(name, x) for name, x in named.items())
+    query = arguments.float_array("query", query)
+    key_pages, value_pages = (
+        fp8_cache.pages("key_pages", key_pages),
+        fp8_cache.pages("value_pages", value_pages),
+    )
     if query.ndim != 3 or key_pages.ndim != 4 or value_pages.shape != key_pages.shape:
         raise InputError(
             f"query has shape {query.shape}, key_pages {key_pages.shape} and value_pages "
             f"{value_pages.shape}; pass [tokens, heads, dim], and twice [pages, page_size, kv_heads, dim]."
         )
     requests = _checked_requests(page_table, lengths, query_lengths, len(query), *key_pages.shape[:2])
-    options = {"scale": scale, "local_window_size": local_window_size, "logits_soft_cap": logits_soft_cap}
     return attend_pages(
-        query, key_pages, value_pages, requests, sinks=sinks, implementation=implementation, **options
+        query,
+        key_pages,
+        value_pages,
+        requests,
+        scale=scale,
+        local_window_size=local_window_size,
+        logits_soft_cap=logits_soft_cap,
+        sinks=sinks,
+        key_scale=key_scale,
+        value_scale=value_scale,
+        implementation=implementation,
     )
 
 
@@ -94,12 +111,16 @@ def attend_pages(
     value_pages: jax.Array,
     requests: Requests,
     *,
+    key_scale: ArrayLike | None = None,
+    value_scale: ArrayLike | None = None,
     implementation: str | None = None,
     **options: Any,
 ) -> jax.Array:
     """`paged_attention` for a caller that has checked its requests."""
     hardware = current_hardware(query, key_pages, value_pages)
-    call = arguments.parse(hardware, query, key_pages[:1], value_pages[:1], is_causal=True, **options)
+    scales = fp8_cache.scales(key_pages, value_pages, key_scale, value_scale)
+    samples = (x[:1] if scales is None else x[:1].astype(query.dtype) for x in (key_pages, value_pages))
+    call = arguments.parse(hardware, query, *samples, is_causal=True, **options)
     rows = jax.ShapeDtypeStruct(
         (len(query) // TILE + len(requests.lengths), TILE, *query.shape[1:]), query.dtype
     )
@@ -113,7 +134,7 @@ def attend_pages(
         reason = "the pages lie on several devices, outside shard_map"
     reasons = {name: own or (None if name == "xla" else reason) for name, own in reasons.items()}
     family = dispatch.choose_among(reasons, implementation, hardware, query.dtype)
-    operands = call.inputs.query[0], key_pages, value_pages, requests, call.sinks
+    operands = call.inputs.query[0], key_pages, value_pages, requests, call.sinks, scales
     return _attend(family, call.options, *vary_together(operands))
 
 
@@ -128,11 +149,12 @@ def _attend(
     value_pages: jax.Array,
     requests: Requests,
     sinks: jax.Array | None,
+    scales: jax.Array | None,
 ) -> jax.Array:
     def run(rows: jax.Array, table: jax.Array, lengths: jax.Array) -> jax.Array:
-        return decode.decoder(family).decode(rows, key_pages, value_pages, lengths, options, table, sinks)
+        return decoder.decode(rows, key_pages, value_pages, lengths, options, table, sinks, scales)
 
-    tokens, table = len(query), requests.page_table
+    decoder, tokens, table = decode.decoder(family), len(query), requests.page_table
     if not requests.most_chunks:
         return run(query[:, None], table, requests.lengths)[:, 0]
 
@@ -157,7 +179,7 @@ def _attend(
         return chunks.gather(run(take(query, own), take(table, request), tile_lengths))
 
     singles = run(take(query, ends - 1)[:, None], table, jnp.where(counts == 1, lengths, 0))
-    prefill = getattr(decode.decoder(family), "prefill", None)
+    prefill = getattr(decoder, "prefill", None) if scales is None else None
     short = tokens if prefill is None else min(SHORT, tokens)
     out = jnp.where(count > 1, in_tiles(chunks(2, short)), take(singles[:, 0], owner))
     if prefill is not None and short < tokens:
