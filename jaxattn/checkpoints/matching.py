@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import math
 import re
 from collections.abc import Iterable, Mapping
 
@@ -11,7 +10,7 @@ import numpy as np
 from jaxattn.architectures import LAYOUTS, MODEL_TYPES
 from jaxattn.architectures.layout import Layout, Slot, slots
 from jaxattn.checkpoints.formats.tensor import FLOATS, Shape, StoredTensor
-from jaxattn.checkpoints.quantized.packed import Packed, PackedTensor, joined
+from jaxattn.checkpoints.quantized.packed import PackedTensor
 from jaxattn.checkpoints.source import Piece, Source, Weight
 from jaxattn.errors import CheckpointError
 from jaxattn.model.config import GPTConfig
@@ -176,9 +175,9 @@ class StateDict:
             order = self.layout.order(slot, index, config)
             self._check(name, tensor, order.turned((len(rows), *shape[1:])))
             pieces.append(Piece(name, tensor, order))
-        parts = list(filter(None, map(_packed, pieces))) if can_be_coded(slot.name, slot.shape) else []
-        packed = joined(parts, slot.shape) if len(parts) == len(pieces) else None
-        return Weight(tuple(pieces), stack=None if shape == slot.shape else slot.shape, packed=packed)
+        weight = Weight(tuple(pieces), stack=None if shape == slot.shape else slot.shape)
+        packed = weight.joined_pieces() if can_be_coded(slot.name, slot.shape) else None
+        return dataclasses.replace(weight, packed=packed)
 
     def _check(self, name: str, tensor: StoredTensor, shape: Shape) -> None:
         if tensor.dtype not in FLOATS:
@@ -191,17 +190,6 @@ class StateDict:
                 f"The tensor {quoted(name)} in {self.origin} has the shape {list(tensor.shape)}, and "
                 f"{self._config_origin} gives {list(shape)}. Check that the config is this model's."
             )
-
-
-def _packed(piece: Piece) -> Packed | None:
-    """With its rows in our order."""
-    if not isinstance(piece.stored, PackedTensor) or piece.stored.turned != piece.order.transposed:
-        return None
-    packed, run = piece.stored.packed, piece.order.interleaved
-    if run is None:
-        return packed
-    rows = np.arange(math.prod(packed.shape[:-1])).reshape(-1, run // 2, 2).mT.ravel()
-    return dataclasses.replace(packed, read=lambda: packed.read().take(rows))
 
 
 def _same_values(first: np.ndarray, second: np.ndarray) -> bool:

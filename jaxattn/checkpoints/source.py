@@ -15,7 +15,7 @@ from jaxattn.architectures.layout import AS_OURS, Layout, Order
 from jaxattn.checkpoints.copying import aligned_empty, copy_values, reorder
 from jaxattn.checkpoints.formats.tensor import Shape, StoredTensor
 from jaxattn.checkpoints.low_rank import LowRank
-from jaxattn.checkpoints.quantized.packed import Packed, PackedTensor
+from jaxattn.checkpoints.quantized.packed import Packed, PackedTensor, joined
 from jaxattn.model.config import GPTConfig
 from jaxattn.model.weights import is_always_float32
 from jaxattn.text.tokenizer import TOKENIZER_FILE, TOKENIZER_FILES, Tokenizer
@@ -35,6 +35,17 @@ class Piece:
     @property
     def shape(self) -> Shape:
         return self.order.turned(self.stored.shape)
+
+    @property
+    def packed(self) -> Packed | None:
+        """With its rows in our order."""
+        if not isinstance(self.stored, PackedTensor) or self.stored.turned != self.order.transposed:
+            return None
+        packed, run = self.stored.packed, self.order.interleaved
+        if run is None:
+            return packed
+        rows = np.arange(math.prod(packed.shape[:-1])).reshape(-1, run // 2, 2).mT.ravel()
+        return dataclasses.replace(packed, read=lambda: packed.read().take(rows))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +78,11 @@ class Weight:
     @property
     def num_values(self) -> int:
         return math.prod(self.shape)
+
+    def joined_pieces(self) -> Packed | None:
+        """The pieces as one quantised matrix, without the updates. None if they make none."""
+        parts = [packed for piece in self.pieces if (packed := piece.packed)]
+        return joined(parts, self.shape) if len(parts) == len(self.pieces) else None
 
     def read(self, dtype: DTypeLike, *, copy: bool = False) -> np.ndarray:
         """Without `copy` it may be a view of a mapped file. Values beyond `dtype` become infinite."""

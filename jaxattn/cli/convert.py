@@ -31,7 +31,7 @@ class _Arguments:
     quantize: Literal["fp8", "int8", "int4"] | None = None
     """Round the matrices to 8 or 4 bits, and report each one's error."""
     perplexity: Annotated[str | None, tyro.conf.arg(metavar="PATH")] = None
-    """With --quantize, first measure the change on this text. The unquantised model must fit the device."""
+    """With --quantize, measure the change on this text. The unquantised model must fit the device."""
     force: bool = False
     """Replace a model that was converted to DEST before. Other files there stay."""
 
@@ -60,8 +60,13 @@ def main(argv: list[str]) -> None:
     dtype, reason = choose_dtype(arguments.dtype)
     say(reporting.describe_source(source))
     say(f"Dtype: {dtype.name} ({reason}).")
-    if arguments.perplexity is not None:
-        _compare_perplexity(arguments)
+    # `perplexity` keeps such an adapter apart, so only the written model shows what merging it costs.
+    is_apart = any(weight.updates and weight.was_quantised for weight in source.weights.values())
+    if arguments.perplexity is not None and is_apart:
+        say("With the adapter beside its quantised base:")
+        _perplexity(arguments, arguments.source, ("base", "config"))
+    elif arguments.perplexity is not None:
+        _perplexity(arguments, arguments.source, ("base", "config", "quantize"), "--compare")
     with progress_bar() as progress:
         conversion = plan_conversion(
             source, dtype, keep_float32=arguments.keep_float32, quantize=arguments.quantize, progress=progress
@@ -73,11 +78,14 @@ def main(argv: list[str]) -> None:
     if arguments.quantize:
         say(reporting.describe_rounding(conversion))
     say(f"Wrote {quoted(arguments.dest)}.")
+    if arguments.perplexity is not None and is_apart:
+        say("With the adapter merged:")
+        _perplexity(arguments, arguments.dest, ())
 
 
-def _compare_perplexity(arguments: _Arguments) -> None:
+def _perplexity(arguments: _Arguments, source: str, names: tuple[str, ...], *others: str) -> None:
     """That command lives with the trainer's readers of data, which this package may not import."""
-    shared = {name: getattr(arguments, name) for name in ("dtype", "base", "config", "quantize")}
+    shared = {name: getattr(arguments, name) for name in ("dtype", *names)}
     flags = [f"--{name}={value}" for name, value in shared.items() if value is not None]
     flags += ["--keep-float32"] * arguments.keep_float32
-    run_command(["perplexity", arguments.source, f"--data={arguments.perplexity}", "--compare", *flags])
+    run_command(["perplexity", source, f"--data={arguments.perplexity}", *others, *flags])

@@ -1,5 +1,7 @@
 """LoRA over a quantised base."""
 
+import dataclasses
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -9,10 +11,14 @@ import numpy as np
 import pytest
 
 import jaxattn
+from jaxattn.checkpoints.adapters import Adapter, LoRA, Record, merged
+from jaxattn.checkpoints.opening import open_source
+from jaxattn.checkpoints.quantized.rounding import rounded
+from jaxattn.checkpoints.source import Weight
 from jaxattn.model.lora import is_factor
 from jaxattn.model.quantized import coded_weights
 from jaxattn.model.weights import named_weights, with_weights
-from tests.checkpoints.samples import logits_of
+from tests.checkpoints.samples import further, logits_of
 from tests.checkpoints.test_quantized_layouts import CASES, ORDERED
 from tests.train.tiny import TEXT, as_users_run_it, command, exhaustive, metrics_of, signal_at
 from tests.tuning.common import job_of, succeed, train, words
@@ -55,6 +61,48 @@ def test_it_learns_as_over_the_dequantised_base(source, scheme, flags):
         np.testing.assert_allclose(logits_of(other, tokens), wanted, rtol=0, atol=2e-4)
     with pytest.raises(jaxattn.InputError, match="adapter beside its quantised weights"):
         jaxattn.save(model, "saved")
+
+
+@pytest.mark.parametrize(
+    ("case", "scheme"),
+    [
+        (ORDERED, "int4"),
+        further("compressed_w4a16", "int4"),
+        further("compressed_w8a8", "int8"),
+        further("fp8_deepseek_blocks", "fp8"),
+        *(further(None, scheme) for scheme in ("int4", "int8", "fp8")),
+    ],
+)
+def test_rounding_again_keeps_an_update_that_is_far_below_a_step(case, scheme):
+    base, rng = open_source(CASES / (case or "compressed_w8a8") / "model"), np.random.default_rng(0)
+    if case is None:  # rounded here, as by `train --quantize`
+        plain = {name: Weight.of(name, x.read(np.float32)) for name, x in base.weights.items()}
+        base = dataclasses.replace(base, weights=plain)
+    record = Record(LoRA(1, 1.0), "base", None, None if case else scheme)
+    size = {"int4": 0.03, "fp8": 0.005, "int8": 0.003}[scheme] ** 0.5
+    size *= np.std(base.weights["blocks.0.attention.output.weight"].read(np.float32)) ** 0.5
+    shapes = record.lora.shapes(base.config).items()
+    factors = {name: Weight.of(name, np.float32(rng.choice([-size, size], x))) for name, x in shapes}
+    source = merged(base, Adapter(base.config, factors, record=record))
+    again, kept, whole = rounded(source, scheme, errors := {}), 0, 0
+    for name in (name for name in source.frozen.packed if source.weights[name].updates):
+        before, exact, after = (x.weights[name].read(np.float32) for x in (source.frozen, source, again))
+        assert again.packed[name].form == source.frozen.packed[name].form
+        assert errors[name] == pytest.approx(np.linalg.norm(after - exact) / np.linalg.norm(exact), 1e-3)
+        np.testing.assert_array_equal(again.weights[name].read(np.float32), after)
+        kept, whole = kept + np.vdot(after - before, exact - before), whole + np.square(exact - before).sum()
+    assert kept / whole == pytest.approx(1, abs=0.1)  # rounding to nearest keeps next to nothing
+
+
+@pytest.mark.exhaustive
+def test_convert_scores_the_merged_model_that_it_wrote():
+    train("--lora.rank 2 --steps 4 --quantize int8")
+    Path("text.txt").write_text(TEXT[:200])
+    report = succeed("convert", "run", "small", "--quantize", "int8", "--perplexity", "text.txt")
+    before, after = (succeed("perplexity", x, "--data", "text.txt").split()[1] for x in ("run", "small"))
+    assert before != after
+    assert re.findall(r"Perplexity (\S+)", report) == [before, after]
+    assert "undo the adapter" in succeed("export", "run", "wide")
 
 
 @pytest.mark.exhaustive

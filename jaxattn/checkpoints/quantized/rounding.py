@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +15,32 @@ from jaxattn.errors import CheckpointError
 from jaxattn.model.quantized import Coded, scheme_of
 from jaxattn.model.rounding import Scheme, group_of, quantize
 from jaxattn.utils.terminal import listed, quoted
-from pallas_kernels.matmul.quantized import Quantized
+from pallas_kernels.matmul.quantized import Quantized, pack
+
+_RANGES = {"int4": (0, 15), "int8": (-128, 127), "fp8": (-448, 448)}
 
 
 def rounded(source: Source, scheme: Scheme | None, errors: dict[str, float] | None = None) -> Source:
     """As each weight is read, `errors` gains the norm of its change over its own."""
     if scheme is None:
         return source
+    errors = {} if errors is None else errors
     weights, misfits, again = dict(source.weights), [], []
     for name, weight in source.weights.items():
         if (own := scheme_of(name, weight.shape, scheme)) is None:
+            continue
+        base = weight.joined_pieces() if weight.updates else None
+        if base and base.form.kind == own and base.form.columns <= weight.shape[-1]:
+            read = functools.partial(_merge, name, weight, base, errors)
+            weights[name] = Weight.of_packed(name, dataclasses.replace(base, read=read))
+            again.append(name)
             continue
         if (group := group_of(weight.shape[-1], own)) is None:
             misfits += [] if weight.packed else [name]
             continue
         form = Form(own, group, "bfloat16", True) if own == "int4" else Form(own, group, "float32")
         if weight.packed is None or weight.packed.form.bits > form.bits:
-            read = functools.partial(_round, name, weight, own, {} if errors is None else errors)
+            read = functools.partial(_round, name, weight, own, errors)
             weights[name] = Weight.of_packed(name, Packed(form, weight.shape, read))
             again += [name] if weight.was_quantised else []
     warnings = source.warnings
@@ -58,6 +68,29 @@ def _round(name: str, weight: Weight, scheme: Scheme, errors: dict[str, float]) 
         sums += squares
     errors[name] = math.sqrt(sums[0] / sums[1]) if sums[1] else 0.0
     return concatenated(pieces)
+
+
+def _merge(name: str, weight: Weight, base: Packed, errors: dict[str, float]) -> Rows:
+    """The base's scales, with codes of the sum. Those are rounded stochastically, with a fixed seed.
+
+    The base lies exactly on this grid, and an update is mostly far below a step: to nearest, none would stay.
+    """
+    rows, matrix, (kind, group, *_) = base.read(), weight.read(np.float32), base.form
+    noise, codes, sums = np.random.default_rng(zlib.crc32(name.encode())), [], np.zeros(2)
+    for strip in strips(range(len(matrix)), inputs := matrix.shape[1]):
+        exact = matrix[strip] if rows.columns is None else matrix[strip][:, rows.columns[0]]
+        scales = rows.scales[strip].astype(np.float32).repeat(group, 1)[:, :inputs]
+        zeros = 8 * (kind == "int4") if rows.zeros is None else rows.zeros[strip].repeat(group, 1)[:, :inputs]
+        with np.errstate(over="ignore"):
+            wanted = np.clip(exact / np.where(scales, scales, np.inf) + zeros, *_RANGES[kind])
+        # e4m3 has 3 bits of fraction, and is subnormal below 2**-6.
+        step = np.ldexp(np.float32(1), np.frexp(np.abs(wanted).clip(2**-6))[1] - 4) if kind == "fp8" else 1
+        fraction, below = (wanted / step) % 1, np.floor(wanted / step)
+        own = (below + (noise.random(exact.shape, np.float32) < fraction)) * step
+        codes.append(pack(own) if kind == "int4" else own.astype(rows.codes.dtype))
+        sums += [np.square(x).sum() for x in ((own - zeros) * scales - exact, exact)]
+    errors[name] = math.sqrt(sums[0] / sums[1]) if sums[1] else 0.0
+    return rows._replace(codes=np.concatenate(codes))
 
 
 @functools.partial(jax.jit, static_argnums=1)
