@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from jaxattn.checkpoints.formats.dcp import is_metadata
 from jaxattn.checkpoints.formats.detect import find_weights, read_checkpoint
 from jaxattn.checkpoints.matching import StateDict
 from jaxattn.checkpoints.quantized.layouts import unpacked
-from jaxattn.checkpoints.quantized.methods import read_method
+from jaxattn.checkpoints.quantized.methods import METHOD_FILES, Method, read_method, read_method_file
 from jaxattn.checkpoints.source import Source
 from jaxattn.checkpoints.store import MODEL_FILE, models, runs
 from jaxattn.checkpoints.tokenizer_files import with_generation_ids
@@ -144,7 +144,7 @@ def _download_small_files(source: PathLike) -> tuple[list[str], Path]:
     """Return their names too. Offline, a model may lack its whole tokenizer, but not a part that is read."""
     names = [CONFIG_FILE, PARAMS_FILE, MODEL_FILE, *TOKENIZER_FILES]
     try:
-        return names, hub.download(source, names)
+        return names, hub.download(source, [*names, *METHOD_FILES])
     except hub.PartlyCachedError as error:
         if not (error.folder / TOKENIZER_FILE).is_file():
             names = [CONFIG_FILE, PARAMS_FILE, MODEL_FILE, GENERATION_FILE]
@@ -182,7 +182,7 @@ def _open_foreign(weights: Path, given: Path | None) -> Source:
             f"{settings.origin} has no rope_scaling_args, so RoPE is not scaled, though newer torchtitan "
             'scales it by default. Add "rope_scaling_args": {} for those defaults, or null for no scaling.'
         )
-    method = read_method(settings)
+    method = read_method(settings) or _method_beside(weights, contents.tensors, folder)
     config, layout = read_config(settings, state.vocab_size)
     if method is not None:
         if layout.transposed:  # whose square matrices would not show which way a tool has turned them
@@ -220,6 +220,20 @@ def _open_foreign(weights: Path, given: Path | None) -> Source:
     config = with_generation_ids(source.config, source.tokenizer_files())
     return dataclasses.replace(
         source, config=config, notes=tuple(notes), warnings=(*source.warnings, *warnings)
+    )
+
+
+def _method_beside(weights: Path, tensors: Iterable[str], folder: Path) -> Method | None:
+    """Only for packed tensors: other tools use those file names too, and dequantising may leave one."""
+    if not (packed := [name for name in tensors if name.endswith((".qweight", ".weight_packed"))]):
+        return None
+    for path in (place / name for place in (folder, weights.parent) for name in METHOD_FILES):
+        if path.is_file():
+            return read_method_file(path)
+    raise CheckpointError(
+        f"The tensor {quoted(packed[0])} in {quoted(weights)} is quantised, but the config has no "
+        f"quantization_config, and there is no {' or '.join(METHOD_FILES)} beside it. Give the "
+        "checkpoint's own config with --config."
     )
 
 

@@ -44,7 +44,12 @@ def cache_without(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "absent",
-    [("merges.txt", "vocab.json", "tokenizer.model"), ("params.json",), ("model.safetensors",), TOKENIZER],
+    [
+        ("merges.txt", "vocab.json", "tokenizer.model"),
+        ("params.json", "quantize_config.json"),
+        ("model.safetensors",),
+        TOKENIZER,
+    ],
 )
 def test_a_file_that_is_not_read_may_be_absent(absent, cache_without):
     cache_without(*absent)

@@ -90,7 +90,15 @@ class _Reader:
         ones = np.uint32(self.method.zeros_less_one * (2**32 - 1) // (2**bits - 1))
 
         def zeros() -> np.ndarray:
-            return _fields(stored.read().view(np.uint32) + ones, bits)[:, :outputs].T
+            values = _fields(stored.read().view(np.uint32) + ones, bits)[:, :outputs].T
+            # Marlin's kernels skip a symmetric matrix's zeros, so a wrong version can go unnoticed there.
+            if self.method.is_symmetric and values.min() == values.max() != 2 ** (bits - 1):
+                raise CheckpointError(
+                    f"The tensor {quoted(f'{layer}qzeros')} in {self.origin} gives every zero point as "
+                    f"{values.min()}, and symmetric codes have {2 ** (bits - 1)}. Check the config's "
+                    'checkpoint_format: "gptq" stores them less 1, and "gptq_v2" as they are.'
+                )
+            return values
 
         arrays = lambda: _fields(_turned(words.read()), bits), lambda: scales().T, zeros
         order = self._order(f"{layer}g_idx", inputs, group)
@@ -222,7 +230,7 @@ class _Reader:
 
     def _order(self, name: str, inputs: int, group: int) -> np.ndarray | None:
         """Act-order gives each input a group. Sorted by that, the inputs lie in plain groups."""
-        if name not in self.left and not self.method.needs_order:
+        if name not in self.left and not (self.method.needs_order and group < inputs):
             return None
         groups, plain = self._take(name, ["int32", "int64"], (inputs,)).read(), np.arange(inputs) // group
         if (groups == plain).all() or ((groups == -1).all() and not self.method.needs_order):  # -1 is unset

@@ -1,9 +1,11 @@
 """The `quantization_config` of a config.json. A key that may change the arithmetic is honoured or refused."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxattn.errors import CheckpointError
+from jaxattn.utils.files import read_json
 from jaxattn.utils.settings import Settings
 from jaxattn.utils.terminal import quoted
 
@@ -11,6 +13,9 @@ type Block = tuple[int | None, int | None]  # the outputs and inputs that share 
 
 TENSOR: Block = (None, None)
 CHANNEL: Block = (1, None)
+
+METHOD_FILES = ("quantize_config.json", "quant_config.json")
+"""Where early AutoGPTQ and AutoAWQ keep it."""
 
 # These choose the layers, which the tensors show anyway, a kernel, or how the codes were found.
 _HARMLESS = frozenset(
@@ -20,7 +25,10 @@ _HARMLESS = frozenset(
     module_name_preceding_first_block modules_in_block_to_quantize model_name_or_path model_file_base_name
     use_cuda_fp16 use_exllama disable_exllama exllama_config do_fuse fuse_max_seq_len modules_to_fuse
     pack_impl global_compression_ratio version targets observer observer_kwargs scale_dtype zp_dtype
-    autoround_version""".split()  # noqa: SIM905
+    autoround_version provider amp iters lr minmax_lr nsamples seqlen gradient_accumulate_steps train_bs
+    enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input low_gpu_mem_usage quant_block_list
+    to_quant_block_names static_attention_granularity static_kv_granularity act_data_type act_dynamic
+    act_group_size act_sym""".split()  # noqa: SIM905
 )
 
 
@@ -31,6 +39,7 @@ class Method(NamedTuple):
     blocks: tuple[Block, ...] = ()
     bits: tuple[int, ...] = (8,)
     zeros_less_one: bool = False
+    is_symmetric: bool = False
     needs_zeros: bool = False
     needs_order: bool = False
     rounds_activations: bool = False
@@ -38,9 +47,24 @@ class Method(NamedTuple):
 
 
 def read_method(settings: Settings) -> Method | None:
-    if not (values := settings.take("quantization_config", dict, None)):
-        return None
-    own = Settings(values, f"the quantization_config of {settings.origin}")
+    values = settings.take("quantization_config", dict, None)
+    if (text := settings.take("text_config", dict, None)) is not None:  # a multimodal model's may lie there
+        settings.put("text_config", {key: x for key, x in text.items() if key != "quantization_config"})
+        values = values or Settings(text, settings.origin).take("quantization_config", dict, None)
+    # compressed-tensors' earlier name. Beside plain weights it may only describe their sparsity.
+    if (earlier := settings.take("compression_config", dict, {})).get("format") in _FORMATS:
+        values = values or earlier
+    return _read(Settings(values, f"the quantization_config of {settings.origin}")) if values else None
+
+
+def read_method_file(path: Path) -> Method:
+    """One of `METHOD_FILES`, which may not name its method."""
+    values = {"quant_method": "awq" if "w_bit" in (stated := read_json(path)) else "gptq"} | stated
+    names = {"w_bit": "bits", "q_group_size": "group_size"}
+    return _read(Settings({names.get(key, key): x for key, x in values.items()}, quoted(path)))
+
+
+def _read(own: Settings) -> Method:
     name = own.take("quant_method", str, "bitsandbytes" if "load_in_8bit" in own else None)
     if name not in _READERS:
         raise CheckpointError(
@@ -48,6 +72,8 @@ def read_method(settings: Settings) -> Method | None:
             f"{', '.join(_READERS)}. Or take the model in 16 bits, and pass --quantize."
         )
     own.require("method", name)
+    own.require("data_type", "int")  # these two are AutoRound's
+    own.require("act_bits", 16, 32)
     method = _READERS[name](own)
     own.finish(_HARMLESS, strict=True)
     return method
@@ -107,7 +133,8 @@ def _gptq(settings: Settings) -> Method:
         if changes and not pattern.startswith("-:"):  # those leave a layer unquantised
             raise settings.unsupported("dynamic", {pattern: changes})
     blocks, bits = (_group(settings),), (_one_of(settings, "bits", 4, 8),)
-    return Method("gptq", blocks, bits, version == "gptq", needs_order=settings.take("desc_act", bool, False))
+    is_symmetric, is_ordered = settings.take("sym", bool, True), settings.take("desc_act", bool, False)
+    return Method("gptq", blocks, bits, version == "gptq", is_symmetric, needs_order=is_ordered)
 
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
@@ -119,7 +146,7 @@ def _compressed_tensors(settings: Settings) -> Method:
     if (sparsity := settings.take("sparsity_config", dict, {})).get("format", "dense") != "dense":
         raise settings.unsupported("sparsity_config", sparsity)
     rounds = bool(settings.take("kv_cache_scheme", dict, None))
-    groups, found = Settings(values := settings.take("config_groups", dict), settings.origin), []
+    groups, found = Settings(values := settings.take("config_groups", dict, {}), settings.origin), []
     for name in values:
         group = Settings(groups.take(name, dict), f"{quoted(name)} of {settings.origin}")
         group.require("format", *_FORMATS)
