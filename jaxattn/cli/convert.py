@@ -77,6 +77,8 @@ def main(argv: list[str]) -> None:
         conversion.write(arguments.dest, force=arguments.force, progress=progress)
     if arguments.quantize:
         say(reporting.describe_rounding(conversion))
+    elif is_apart:
+        say("Warning: Quantising the result would undo the adapter; --quantize here keeps it.")
     say(f"Wrote {quoted(arguments.dest)}.")
     if arguments.perplexity is not None and is_apart:
         say("With the adapter merged:")
@@ -88,4 +90,7 @@ def _perplexity(arguments: _Arguments, source: str, names: tuple[str, ...], *oth
     shared = {name: getattr(arguments, name) for name in ("dtype", *names)}
     flags = [f"--{name}={value}" for name, value in shared.items() if value is not None]
     flags += ["--keep-float32"] * arguments.keep_float32
-    run_command(["perplexity", source, f"--data={arguments.perplexity}", *others, *flags])
+    try:
+        run_command(["perplexity", source, f"--data={arguments.perplexity}", *others, *flags])
+    except InputError as error:  # it may name flags that this command lacks
+        raise InputError(f"--perplexity runs `jaxattn perplexity --data`, which failed. {error}") from error

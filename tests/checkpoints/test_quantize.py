@@ -73,6 +73,8 @@ def test_only_fewer_bits_round_a_quantised_source_again(caplog):
         coded = coded_weights(jaxattn.load(source, quantize=scheme))
         assert [coded[x].matrix.kind for x in ("blocks.0.mlp.up.weight", "head.weight")] == [kind, "int8"]
         assert ("rounding again" in caplog.text) == (scheme == "int4")
+        assert ("keep their own scheme" in caplog.text) == (scheme == "int8")
+        caplog.clear()
 
 
 @pytest.mark.exhaustive
@@ -110,6 +112,12 @@ def test_a_description_that_does_not_fit_the_arrays_is_refused(changes, tmp_path
     edit_json(path, quantized={name: x | changes for name, x in forms.items()}, description_crc32=DROP)
     with pytest.raises(jaxattn.CheckpointError, match="damaged"):
         open_source(tmp_path / "ours")
+
+
+def test_an_error_of_the_scoring_names_converts_own_flag(saved, tmp_path):
+    result = command("convert", saved, tmp_path / "new", "--quantize", "int8", "--perplexity", "absent.txt")
+    assert re.search("--perplexity runs.*No file matches 'absent.txt'", result.err)
+    assert not (tmp_path / "new").exists()
 
 
 def test_wrong_arguments_are_refused_before_the_source_is_opened():

@@ -102,7 +102,9 @@ def test_convert_scores_the_merged_model_that_it_wrote():
     before, after = (succeed("perplexity", x, "--data", "text.txt").split()[1] for x in ("run", "small"))
     assert before != after
     assert re.findall(r"Perplexity (\S+)", report) == [before, after]
-    assert "undo the adapter" in succeed("export", "run", "wide")
+    assert "undo the adapter" not in report
+    for name in ("convert", "export"):
+        assert "undo the adapter" in succeed(name, "run", f"by-{name}")
 
 
 @pytest.mark.exhaustive

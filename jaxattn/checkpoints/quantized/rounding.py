@@ -25,7 +25,7 @@ def rounded(source: Source, scheme: Scheme | None, errors: dict[str, float] | No
     if scheme is None:
         return source
     errors = {} if errors is None else errors
-    weights, misfits, again = dict(source.weights), [], []
+    weights, misfits, again, others = dict(source.weights), [], [], []
     for name, weight in source.weights.items():
         if (own := scheme_of(name, weight.shape, scheme)) is None:
             continue
@@ -43,9 +43,13 @@ def rounded(source: Source, scheme: Scheme | None, errors: dict[str, float] | No
             read = functools.partial(_round, name, weight, own, errors)
             weights[name] = Weight.of_packed(name, Packed(form, weight.shape, read))
             again += [name] if weight.was_quantised else []
+        elif weight.packed.form.kind != own:
+            others.append(name)
     warnings = source.warnings
     if misfits:
         warnings += (f"These stay as they are, since int4 takes a multiple of 64 inputs: {listed(misfits)}.",)
+    if others:
+        warnings += (f"These keep their own scheme, since {scheme} has no fewer bits: {listed(others)}.",)
     if again:
         warnings += (
             f"These were quantised before, and rounding again adds to their error: {listed(again)}.",
