@@ -147,7 +147,8 @@ class Embedding(Linear):
         # A traced id cannot raise. Outside the table it gives NaN, never another token's row.
         table, outside = self.weight[...], {"mode": "fill", "wrap_negative_indices": False}
         if self.whole_rows is None:
-            return table.at[ids].get(**outside)
+            rows = jax.typeof(ids).sharding  # over Explicit axes, JAX must be told to keep it
+            return table.at[ids].get(**outside, out_sharding=rows if any(rows.spec) else None)
         own = table.at[ids - jax.lax.axis_index(TENSOR) * len(table)].get(**outside, fill_value=0)
         is_known = (ids >= 0) & (ids < self.whole_rows)
         return jnp.where(is_known[..., None], jax.lax.psum(own, TENSOR), jnp.nan)

@@ -190,3 +190,16 @@ def test_a_config_survives_json(config):
 def test_a_bad_config_is_named(values, message):
     with pytest.raises(InputError, match=message):
         GPTConfig.from_dict(values)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("config", [GPT2, LLAMA])
+def test_a_batch_over_an_explicit_axis_gives_the_same_gradients(config):
+    model = GPT(config, rngs=nnx.Rngs(0))
+    gradient = jax.jit(jax.grad(lambda model, tokens: jnp.square(model(tokens)).sum()))
+    wanted = jax.device_get(named_weights(gradient(model, TOKENS)))
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    with jax.default_device(mesh.devices[0]), jax.set_mesh(mesh):
+        got = gradient(jax.device_put(model, jax.P()), jax.device_put(TOKENS, jax.P("data")))
+    for name, x in named_weights(got).items():
+        np.testing.assert_allclose(x, wanted[name], rtol=1e-4, atol=1e-5, err_msg=name)
