@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from benchmarks.lora.inputs import LLAMA_8B
 from benchmarks.train.profile import BYTES, OPERATIONS
 from jaxattn.engine.request import Request
 from jaxattn.hardware import current_hardware
+from jaxattn.model.quantized import quantized
 from jaxattn.model.weights import abstract_model, named_weights, with_weights
 from jaxattn.text.model_tokenizer import ModelTokenizer
 from jaxattn.text.tokenizer import TOKENIZER_FILE
@@ -41,6 +42,9 @@ class Options:
     model: Literal["llama-1b", "llama-8b"] = "llama-1b"
     requests: int = 256
     page_size: int = 16
+    quantize: Literal["fp8", "int8", "int4"] | None = None
+    cache_dtype: Literal["fp8"] | None = None
+    """With either of these two, the floor is still that of bfloat16."""
     half_load: bool = True
     """Also report the latencies at half of the rate that was reached."""
     http: bool = False
@@ -110,13 +114,16 @@ def through_http(url: str, prompts: list[np.ndarray], answers: np.ndarray, *, st
 def main(options: Options) -> None:
     keep_compiled_programs()
     config = jaxattn.GPTConfig(**SHAPES[options.model] | json.loads(options.shape))
-    model, started = random_model(config), time.perf_counter()
+    model = random_model(config)
+    model = jax.block_until_ready(quantized(model, options.quantize)) if options.quantize else model
+    sizes: Any = {"page_size": options.page_size, "cache_dtype": options.cache_dtype}
+    started = time.perf_counter()
     if not options.http:
-        measure(options, jaxattn.Engine(model, page_size=options.page_size), time.perf_counter() - started)
+        measure(options, jaxattn.Engine(model, **sizes), time.perf_counter() - started)
         return
     from jaxattn.server.running import serving  # an extra
 
-    with serving(model, numbered_words(config.vocab_size), page_size=options.page_size) as server:
+    with serving(model, numbered_words(config.vocab_size), **sizes) as server:
         # Between requests, the server leaves its engine alone.
         measure(options, server.engine, time.perf_counter() - started, server.url)
 

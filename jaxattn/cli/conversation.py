@@ -36,7 +36,13 @@ def converse(arguments: "Arguments") -> None:
     opening = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])
     with loaded(source, arguments) as model:
-        engine = Engine(model, max_requests=1, vocab_size=tokenizer.vocab_size, **load_draft())
+        engine = Engine(
+            model,
+            max_requests=1,
+            cache_dtype=arguments.cache_dtype,
+            vocab_size=tokenizer.vocab_size,
+            **load_draft(),
+        )
         messages, is_typed = opening, sys.stdin.isatty()
         for line in _typed_lines() if is_typed else _piped_lines():
             if line.strip() == _CLEAR:

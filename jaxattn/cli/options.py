@@ -31,6 +31,8 @@ class ModelOptions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineOptions(ModelOptions):
+    cache_dtype: Literal["fp8"] | None = None
+    """Round the KV cache to 8 bits, so that twice as many tokens fit."""
     draft: Annotated[str | None, tyro.conf.arg(metavar="ngram|SOURCE")] = None
     """Speculative decoding, from the text's own n-grams or from a small model with the same tokenizer."""
     draft_tokens: Annotated[int | None, tyro.conf.arg(metavar="N")] = None

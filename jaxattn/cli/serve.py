@@ -75,6 +75,7 @@ def main(argv: list[str]) -> None:
                 max_requests=arguments.max_requests,
                 max_queue=arguments.max_queue,
                 cache_tokens=arguments.cache_tokens,
+                cache_dtype=arguments.cache_dtype,
                 **load_draft(),
             ) as server,
         ):

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxattn.engine.drafts import DraftModel, NGrams, check_vocabulary, checked_draft_tokens
+from jaxattn.engine.fp8_pages import checked_cache_dtype
 from jaxattn.engine.interrupts import holding_ctrl_c
 from jaxattn.engine.pages import PagePool
 from jaxattn.engine.programs import MOST_LIKELIEST
@@ -58,6 +59,7 @@ class Engine:
         max_requests: How many run at once. Others wait.
         cache_tokens: The tokens in the cache, of all together. By default most of a GPU's free memory.
             Layers with a window take only as many of them as `max_requests` can use.
+        cache_dtype: "fp8" rounds keys and values to 8 bits, so that twice as many fit and are read faster.
         step_tokens: The most tokens of a step. Fewer shorten the pauses that a new prompt causes the others.
         page_size: The tokens of a page, a multiple of 16. Prefixes are shared in whole pages.
         vocab_size: The tokenizer's. Ids from there on only pad the model's, and are never chosen.
@@ -72,6 +74,7 @@ class Engine:
         *,
         max_requests: int = 256,
         cache_tokens: int | None = None,
+        cache_dtype: Literal["fp8"] | None = None,
         step_tokens: int | None = None,
         page_size: int = 16,
         vocab_size: int | None = None,
@@ -85,9 +88,8 @@ class Engine:
             checked_draft_tokens(draft, draft_tokens),
             draft if isinstance(draft, GPT) else None,
         )
-        sizes = choose_sizes(
-            model, device, max_requests, cache_tokens, step_tokens, page_size, vocab_size, small, draft_tokens
-        )
+        asked = max_requests, cache_tokens, step_tokens, page_size, vocab_size
+        sizes = choose_sizes(model, device, *asked, small, draft_tokens, checked_cache_dtype(cache_dtype))
         drafter: Drafter = NGrams()
         if small is not None:
             check_vocabulary(model.config, small.config, vocab_size)

@@ -9,7 +9,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxattn.attention.fp8_cache import round_for_cache
 from jaxattn.attention.paged import Requests, attend_pages
+from jaxattn.engine.fp8_pages import ScaledPages
 from jaxattn.engine.pages import pages_behind
 from jaxattn.engine.request import ON_DEVICE
 from jaxattn.inference.cache import KeysAndValues
@@ -24,7 +26,7 @@ MOST_LIKELIEST = 20
 
 
 class Cache(NamedTuple):
-    layers: list[KeysAndValues]  # each [pages, page_size, kv_heads, dim]
+    layers: list[KeysAndValues]  # each [pages, page_size, kv_heads, dim], or `ScaledPages`
     page_tables: list[Int[Array, "slots most_pages"]]  # one for each pool
 
 
@@ -94,20 +96,33 @@ class PagedAttention(AttentionBackend):
         self, query: Heads, key: Heads | None, value: Heads | None, cache: KeysAndValues, **options: Any
     ) -> tuple[Heads, KeysAndValues]:
         pool = 0 if options["local_window_size"] is None else -1
-        at = self.pages[pool], self.offsets
-        cache = tuple(
-            old if new is None else old.at[at].set(lax.collapse(new, 0, 2), mode="drop", unique_indices=True)
-            for old, new in zip(cache, (key, value), strict=False)
-        )
+
+        def written(old: Any, new: Array) -> Any:
+            if isinstance(old, ScaledPages):
+                codes = round_for_cache(new, old.codes.dtype, old.scales.ravel())
+                return old._replace(codes=written(old.codes, codes))
+            at = old.at[self.pages[pool], self.offsets]
+            return at.set(lax.collapse(new, 0, 2), mode="drop", unique_indices=True)
+
+        pairs = zip(cache, (key, value), strict=False)
+        cache = tuple(old if new is None else written(old, new) for old, new in pairs)
         return self.read(query, cache[0], cache[-1], **options), cache
+
+    def attend_shared(self, query: Heads, cache: KeysAndValues, **options: Any) -> Heads:
+        if isinstance(cache[0], ScaledPages):  # which suit a query of any dtype
+            return self.read(query, cache[0], cache[-1], **options)
+        return super().attend_shared(query, cache, **options)
 
     def places(self, window: int | None) -> tuple[Array, Array]:
         """Where each request has one token, or none."""
         return (self.offsets + 1) * self.requests[0].query_lengths, self.pages[0 if window is None else -1]
 
-    def read(self, query: Heads, keys: Array, values: Array, **options: Any) -> Heads:
+    def read(self, query: Heads, keys: Any, values: Any, **options: Any) -> Heads:
         """Attention to pages that already hold the new tokens."""
         requests = self.requests[0 if options["local_window_size"] is None else -1]
+        if isinstance(keys, ScaledPages):
+            options |= {"key_scale": keys.scales.ravel(), "value_scale": values.scales.ravel()}
+            keys, values = keys.codes, values.codes
         out = attend_pages(lax.collapse(query, 0, 2), keys, values, requests, **options)
         return out.reshape(*query.shape[:2], *out.shape[1:])
 
@@ -225,7 +240,7 @@ def _prepare(
     gpt: GPT, cache: Cache, newest: Array, tokens: Array, rows: Any, pools: tuple[Pool, ...], most_chunks: int
 ) -> tuple[Array, PagedAttention, list[Array]]:
     """The tokens' ids, their backend, and the page tables with their pages."""
-    (ids, positions, slots, *pages), page_size = tokens, cache.layers[0][0].shape[1]
+    (ids, positions, slots, *pages), page_size = tokens, jax.tree.leaves(cache.layers)[0].shape[1]
     ids = jnp.where(ids == ON_DEVICE, newest.at[slots].get(mode="clip"), ids)
     row_slots, lengths, counts, is_long = rows
     tables, requests = [], []

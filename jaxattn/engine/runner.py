@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.engine import programs
+from jaxattn.engine.fp8_pages import ScaledPages, calibrated_scales
 from jaxattn.engine.programs import Cache, Choices, Habits, Logits, Pool
 from jaxattn.engine.request import ON_DEVICE, Request
 from jaxattn.engine.scheduler import Step, Work
@@ -38,6 +39,7 @@ class Sizes:
     tokens: list[int]
     """Those of any other step. The last is the budget."""
     draft_rows: int  # the most of a step with drafted tokens, or 0
+    cache_dtype: Any = None  # fp8, or None for the model's
 
 
 class Scored(NamedTuple):
@@ -67,9 +69,14 @@ class Runner:
         def zeros(dtype: Any, *shape: int, place: Any = whole) -> jax.Array:
             return jnp.zeros(shape, dtype, device=place)
 
-        types = [cache_types(model, pool.stored, sizes.page_size) for pool in sizes.pools]
+        scales = calibrated_scales(model) if sizes.cache_dtype else None  # while there is room
+        types = [
+            cache_types(model, pool.stored, sizes.page_size, dtype=sizes.cache_dtype) for pool in sizes.pools
+        ]
         own = [types[-1 if config.window_of(layer) else 0][layer] for layer in range(config.num_layers)]
         layers = jax.tree.map(lambda x: zeros(x.dtype, *x.shape, place=split or whole), own)
+        if scales is not None:
+            layers = jax.tree.map(ScaledPages, layers, jax.device_put(scales, split or whole))
         self._cache = Cache(layers, [zeros(jnp.int32, sizes.slots, sizes.most_pages) for _ in sizes.pools])
         self._newest = zeros(jnp.int32, sizes.slots)
         self._habits = Habits(

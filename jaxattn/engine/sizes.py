@@ -45,6 +45,7 @@ def choose_sizes(
     vocab_size: Any,
     draft: GPT | None = None,
     draft_tokens: int = 0,
+    cache_dtype: Any = None,
 ) -> Sizes:
     config, on_cpu = model.config, device.platform == "cpu"
     slots = checks.whole_number("max_requests", max_requests, 1, 2**14)
@@ -62,8 +63,8 @@ def choose_sizes(
         # All that running requests can hold, and as many again for prefixes.
         useful = 2 * (slots * pages_seen(1, window, page_size) + -(-budget // page_size))
     if cache_tokens is None:
-        room = _room(model, draft, on_cpu, slots, budget) // page_size
-        full, windowed = _default_pages(model, room, slots * longest, least, useful)
+        room = _room(model, cache_dtype, draft, on_cpu, slots, budget) // page_size
+        full, windowed = _default_pages(model, cache_dtype, room, slots * longest, least, useful)
     else:
         full = -(-checks.whole_number("cache_tokens", cache_tokens, 1, 2**30) // page_size)
         windowed = min(full, useful)
@@ -95,6 +96,7 @@ def choose_sizes(
         rows=sorted(rows),
         tokens=_buckets(budget, factor, fewest_tokens),
         draft_rows=draft_rows,
+        cache_dtype=cache_dtype,
     )
 
 
@@ -104,9 +106,8 @@ def draft_sizes(
     """The arguments of the draft model's engine. Its cache holds as many tokens, if it can use them."""
     slots, budget = min(sizes.slots, MOST_REQUESTS), sizes.tokens[-1]
     if cache_tokens is None:
-        cache_tokens = _room(model, draft, device.platform == "cpu", sizes.slots, budget) // token_bytes(
-            model
-        )
+        room = _room(model, sizes.cache_dtype, draft, device.platform == "cpu", sizes.slots, budget)
+        cache_tokens = room // token_bytes(model, sizes.cache_dtype)
     return {
         "max_requests": slots,
         "cache_tokens": min(cache_tokens, slots * (draft.config.context_length + sizes.page_size)),
@@ -123,32 +124,32 @@ def _window(model: GPT, page_size: int) -> int | None:
     return window if 0 < window <= config.context_length - page_size else None
 
 
-def _default_pages(model: GPT, room: int, most: int, least: int, useful: int) -> tuple[int, int]:
+def _default_pages(model: GPT, dtype: Any, room: int, most: int, least: int, useful: int) -> tuple[int, int]:
     """The pages without a window and with one, up to `most` each. `room` is the bytes over the page size.
 
     The window's pool gets from `least` to `useful`, if there is room.
     """
-    equal = room // token_bytes(model)
+    equal = room // token_bytes(model, dtype)
     if not useful:
         return min(equal, most), 0
-    window_bytes = token_bytes(model, windowed=True)
-    full_bytes = token_bytes(model) - window_bytes
+    window_bytes = token_bytes(model, dtype, windowed=True)
+    full_bytes = token_bytes(model, dtype) - window_bytes
     windowed = min(max(int(_WINDOW_SHARE * equal), min(least, equal)), useful)
     full = min((room - windowed * window_bytes) // max(full_bytes, 1), most)
     return full, min((room - full * full_bytes) // window_bytes, useful, most)
 
 
-def _room(model: GPT, draft: GPT | None, on_cpu: bool, slots: int, budget: int) -> int:
+def _room(model: GPT, dtype: Any, draft: GPT | None, on_cpu: bool, slots: int, budget: int) -> int:
     """The bytes of the model's cache. A draft model's is left room for as many tokens."""
-    config = model.config
+    config, a_token = model.config, token_bytes(model, dtype)
     # A step holds a few arrays of logits, or a few of a block's activations.
     a_step = 4 * max(8 * slots * config.vocab_size, 4 * budget * (config.inner_width + config.width))
     room = (
         _CPU_CACHE_BYTES if on_cpu else _CACHE_SHARE * (spare_bytes(jax.tree.leaves((model, draft))) - a_step)
     )
     if draft is not None:
-        room *= token_bytes(model) / (token_bytes(model) + token_bytes(draft))
-    if room < 256 * token_bytes(model):
+        room *= a_token / (a_token + token_bytes(draft))
+    if room < 256 * a_token:
         raise InputError(
             "The model leaves no room for a cache on this device. Lower max_requests, or use a smaller one."
         )

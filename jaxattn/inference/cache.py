@@ -146,19 +146,22 @@ def _types(model: GPT, batch: int, size: int) -> tuple[tuple[jax.ShapeDtypeStruc
     return cache_types(model, batch, size + -size % _SLOT_MULTIPLE)
 
 
-def cache_types(model: GPT, *leading: int) -> tuple[tuple[jax.ShapeDtypeStruct, ...], ...]:
-    """Of each layer's arrays."""
-    layers = (block.attention for block in model.blocks)
-    return tuple(tuple(jax.ShapeDtypeStruct((*leading, *s), x.dtype) for s in x.cache_shapes) for x in layers)
+def cache_types(model: GPT, *leading: int, dtype: Any = None) -> tuple[tuple[jax.ShapeDtypeStruct, ...], ...]:
+    """Of each layer's arrays, by default in that layer's dtype."""
+    return tuple(
+        tuple(jax.ShapeDtypeStruct((*leading, *shape), dtype or x.dtype) for shape in x.cache_shapes)
+        for x in (block.attention for block in model.blocks)
+    )
 
 
 def cache_sharding(model: GPT) -> jax.NamedSharding | None:
     return model.cache_sharding if isinstance(model, TensorParallelGPT) else None
 
 
-def token_bytes(model: GPT, *, windowed: bool = False) -> int:
+def token_bytes(model: GPT, dtype: Any = None, *, windowed: bool = False) -> int:
     """On one device, in all layers or in those with a window."""
-    layers = [x for i, x in enumerate(cache_types(model, 1, 1)) if not windowed or model.config.window_of(i)]
+    types = cache_types(model, 1, 1, dtype=dtype)
+    layers = [x for i, x in enumerate(types) if not windowed or model.config.window_of(i)]
     shape = tuple if (split := cache_sharding(model)) is None else split.shard_shape
     return sum(math.prod(shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(layers))
 

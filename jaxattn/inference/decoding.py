@@ -94,19 +94,8 @@ class FusedStep:
         if isinstance(x, Residual):
             x = KernelResidual(_padded(x.added()[:, 0]))
         attention, mlp, setting = block.attention, block.mlp, self.setting
-        counts, pages = self.backend.places(attention.window)
-        heads = Heads(counts, pages=pages)
-        if context.rotation is not None:
-            cos, sin = (_padded(table[:, 0, 0]) for table in context.rotation)
-            heads = heads._replace(rotation=(cos, sin))
-        if attention.query_norm is not None and attention.key_norm is not None:
-            heads = heads._replace(gains=(attention.query_norm.weight[...], attention.key_norm.weight[...]))
-
-        normed, (keys, values) = _normed(x, block.attention_norm, attention.dtype), context.cache
-        weights = _weights(attention.qkv, attention.output)
-        query, keys, values = layers.project_heads(normed, weights, heads, keys, values, setting)
-        attended = self.backend.read(query, keys, values, **attention.options).reshape(self.batch, -1)
-        output, kept = _weights(attention.output), Kept((keys, values))
+        attended, cache = self._attend(attention, _normed(x, block.attention_norm, attention.dtype), context)
+        attended, output, kept = attended.reshape(self.batch, -1), _weights(attention.output), Kept(cache)
         if not (isinstance(mlp, MLP) or self._takes_experts(mlp)):
             stream = self._plain(self._add(x, Rows(attended), output, None))
             return _mlp_sublayer(block, stream, context._replace(cache=None))[0], kept
@@ -124,6 +113,25 @@ class FusedStep:
             )
         inner = layers.activate(normed, up, mlp.config.activation, mlp.config.gated_mlp, setting, shares)
         return self._add(x, inner, down, self.readers[layer + 1] if self.is_fused[layer + 1] else None), kept
+
+    def _attend(self, attention: Attention, normed: Rows, context: Context) -> tuple[Array, Any]:
+        counts, pages = self.backend.places(attention.window)
+        heads, cache = Heads(counts, pages=pages), context.cache
+        # The kernel writes only the model's dtype. For a cache in fp8 it fills a slot that stands apart.
+        if is_apart := jax.tree.leaves(cache)[0].dtype != attention.dtype:
+            heads, shape = Heads(jnp.ones_like(counts)), attention.cache_shapes[0]
+            # Of unlike sizes, or XLA could give the two one buffer.
+            cache = [jax.lax.empty((self.batch, slots, *shape), attention.dtype) for slots in (1, 2)]
+        if context.rotation is not None:
+            cos, sin = (_padded(table[:, 0, 0]) for table in context.rotation)
+            heads = heads._replace(rotation=(cos, sin))
+        if attention.query_norm is not None and attention.key_norm is not None:
+            heads = heads._replace(gains=(attention.query_norm.weight[...], attention.key_norm.weight[...]))
+        weights = _weights(attention.qkv, attention.output)
+        query, keys, values = layers.project_heads(normed, weights, heads, cache[0], cache[1], self.setting)
+        if is_apart:
+            return context.backend.attend(query, keys, values[:, :1], context.cache, **attention.options)
+        return self.backend.read(query, keys, values, **attention.options), (keys, values)
 
     def logits(self, x: Residual | KernelResidual) -> Float[Array, "batch vocab"]:
         model = self.model

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from jaxattn.engine import programs
+from jaxattn.engine.fp8_pages import ScaledPages
 from jaxattn.engine.programs import ON_DEVICE, Cache, Pool
 from jaxattn.inference.loop import COMPILER_OPTIONS
 from jaxattn.model.weights import FlatModel, abstract_model
@@ -63,13 +64,51 @@ def test_each_row_writes_its_own_slot_in_each_pool_and_padding_none(changes):
         assert np.linalg.norm(ours - wanted) <= 1.5 * np.linalg.norm(theirs - wanted)
 
 
-def compile_for_absent_gpu(size):
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("hopper", "xla_attention")
+def test_an_fp8_cache_gets_what_the_plain_block_writes():
+    model, rng = random_model(llama(), jnp.bfloat16), np.random.default_rng(0)
+    codes = rng.normal(0, 8, (2, 2, 5, 16, 1, 64)).astype(jnp.float8_e4m3fn)
+    layers = [
+        tuple(
+            ScaledPages(x, np.full((1,) * 4, y, np.float32)) for x, y in zip(own, (0.25, 0.125), strict=True)
+        )
+        for own in codes
+    ]
+    rows = np.int32([[4, 15, 1, 2, 0], [7, 16, 1, 4, 0], [9, 21, 0, 1, 0], [0, 0, 2, 5, 0]])
+
+    def run(model):
+        def step(cache):
+            static = {"pools": (Pool(5, None),), "budget": 4, "vocab_size": 72}
+            return programs.decode(FlatModel.of(model), cache, jnp.int32([3, 5]), jnp.array(rows.T), **static)
+
+        traced = jax.jit(step).trace(cache := Cache(layers, [np.int32([[3, 0], [2, 0]])]))
+        _, cache, logits, _ = traced.lower().compile()(cache)
+        kernels = sum(eqn.params.get("name") == "project_heads" for eqn in traced.jaxpr.eqns)
+        written = np.asarray([[x.codes for x in layer] for layer in cache.layers]).astype(np.float32)
+        return kernels, written, np.asarray(logits.raw)[:3]
+
+    (_, *exact), (_, *rounded) = run(plain(model, jnp.float32)), run(plain(model, jnp.bfloat16))
+    kernels, *fused = run(model)
+    assert kernels == 2
+    assert np.argwhere((fused[0] != codes.astype(np.float32)).any((0, 1, 4, 5))).tolist() == [
+        [1, 5],
+        [2, 15],
+        [4, 0],
+    ]
+    for ours, theirs, wanted in zip(fused, rounded, exact, strict=True):
+        assert np.linalg.norm(ours - wanted) <= 1.5 * np.linalg.norm(theirs - wanted)
+
+
+def compile_for_absent_gpu(size, is_fp8):
     """Return the step's runtime operations, its fused products, and its scratch over a layer's keys."""
     config, pages = dataclasses.replace(REAL["llama-1b"], num_layers=1, vocab_size=4096), 2**16
     with jax.default_device(None):
         model = FlatModel.of(abstract_model(config, dtype="bfloat16", param_dtype="bfloat16"))
     whole = jax.NamedSharding(jax.sharding.Mesh([jax.config.jax_default_device], ("x",)), jax.P())
     keys = jax.ShapeDtypeStruct((pages, 16, 8, 64), "bfloat16")
+    if is_fp8:
+        keys = ScaledPages(keys.update(dtype=jnp.dtype("float8_e4m3fn")), np.ones((1, 1, 8, 1), np.float32))
     table, newest, rows = (np.zeros(shape, np.int32) for shape in ((256, 512), 256, (5, size)))
     arguments = model, Cache([(keys, keys)], [table]), newest, rows
     arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), arguments)
@@ -84,14 +123,14 @@ def compile_for_absent_gpu(size):
         program = lowered.compile({"xla_dump_to": folder})
         operations = "".join(path.read_text() for path in Path(folder).glob("*after_thunk_passes.txt"))
     products = set(re.findall(r"matvec_[a-z]+", lowered.as_text()))
-    return operations, products, program.memory_analysis().temp_size_in_bytes / (2 * keys.size)
+    return operations, products, program.memory_analysis().temp_size_in_bytes / (2 * pages * 16 * 8 * 64)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("size", [1, 8, 32])
-def test_a_step_is_one_command_buffer_and_nothing_copies_the_cache(size):
+@pytest.mark.parametrize(("size", "is_fp8"), [(1, False), (8, False), (32, False), (8, True)])
+def test_a_step_is_one_command_buffer_and_nothing_copies_the_cache(size, is_fp8):
     with absent_gpu.process_for("H100") as run:
-        operations, products, scratch = run(compile_for_absent_gpu, size)
+        operations, products, scratch = run(compile_for_absent_gpu, size, is_fp8)
     assert re.findall(r"^\d+: (\w+)", operations, re.MULTILINE) == ["kCommandBuffer"]
     assert products == {"matvec_heads", "matvec_add", "matvec_activate", "matvec_logits"}
     assert scratch < 0.01
