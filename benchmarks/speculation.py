@@ -146,7 +146,7 @@ def main(options: Options) -> None:
         model, prompts = counting_model(config), counting_prompts(options.tokens, config.vocab_size)
         if options.draft_model:
             drafts["model"] = counting_model(dataclasses.replace(config, **small), config.vocab_size // 2)  # type: ignore[arg-type]
-    sizes = {"max_requests": 1, "cache_tokens": 8192, "step_tokens": 256}
+    sizes: Any = {"max_requests": 1, "cache_tokens": 8192, "step_tokens": 256}
     engines = {name: jaxattn.Engine(model, draft=draft, **sizes) for name, draft in drafts.items()}
     print(f"{jax.devices()[0].device_kind}, {model.dtype}: {options.tokens} tokens\n")
     if not options.source:
