@@ -115,6 +115,10 @@ class Linear(nnx.Module):
             return self._product(x, implementation, None)
         return DeferredBias(self(x, implementation), None)
 
+    def summed(self, product: Array) -> Array:
+        """Over the shards, if it is row-parallel."""
+        return jax.lax.psum(product, TENSOR) if self.is_row_parallel else product
+
     def plain_weights(self) -> tuple[Array, Array | None] | None:
         """The matrix and the bias, for a kernel that stands in for the call."""
         return (self.weight[...], value_of(self.bias)) if self.is_plain else None
@@ -134,7 +138,7 @@ def project(layer: Linear | Callable[[Array], Array], x: Array, implementation: 
     if not isinstance(layer, Linear):
         return DeferredBias(layer(x).astype(x.dtype), None)
     values, bias = layer.defer_bias(x, implementation)
-    return DeferredBias(jax.lax.psum(values, TENSOR) if layer.is_row_parallel else values, bias)
+    return DeferredBias(layer.summed(values), bias)
 
 
 class Embedding(Linear):

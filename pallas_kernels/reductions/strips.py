@@ -107,6 +107,13 @@ class Strips:
 
 
 def launch(
+    kernel: Callable[..., None], programs: int, out_type: Any, operands: Any, *rest: Any, **options: Any
+) -> Any:
+    """`launch_unmarked`, with results that vary over the mesh axes that the operands do."""
+    return vary_like(launch_unmarked(kernel, programs, out_type, operands, *rest, **options), operands)
+
+
+def launch_unmarked(
     kernel: Callable[..., None],
     programs: int,
     out_type: Any,
@@ -130,4 +137,4 @@ def launch(
             unsafe_no_auto_barriers=True,
         ),
     )
-    return vary_like(call(operands)[0], operands)
+    return call(operands)[0]
