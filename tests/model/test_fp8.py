@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxattn
 from jaxattn.model.fp8 import Fp8MLP, fp8_layers, with_fp8
+from jaxattn.model.layers import DeferredBias, Linear
 from jaxattn.model.lora import Target, with_lora
 from jaxattn.model.tensor_parallel import TensorParallelGPT
 from jaxattn.model.weights import abstract_model, map_weights, named_weights
@@ -68,12 +70,37 @@ def error(got, wanted):
     return np.linalg.norm(np.asarray(got) - wanted) / np.linalg.norm(wanted)
 
 
-def test_every_gradient_is_near_that_in_bfloat16(model):
-    gradient = jax.jit(jax.grad(lambda model: model.summed_loss(model.hidden_states(TOKENS), TOKENS[::-1])))
-    got, wanted = (jax.device_get(named_weights(gradient(x))) for x in (with_fp8(model), model))
-    errors = {name: error(got[name], wanted[name]) for name in wanted}
-    # The longest path has 4 roundings of 5.3% and 16 of 2.7%, which make 15%. A vector has few entries.
-    assert 0.03 < max(errors.values()) < 0.2, errors
+@jax.custom_vjp
+def rounded_product(x, weight):
+    """The mantissas of e4m3 and, below, of e5m2, with no limit on the range."""
+    return jax.lax.reduce_precision(x, 8, 3) @ jax.lax.reduce_precision(weight, 8, 3).T
+
+
+def pull_back(operands, d_out):
+    _, pull = jax.vjp(lambda x, weight: x @ weight.T, *(jax.lax.reduce_precision(x, 8, 3) for x in operands))
+    return pull(jax.lax.reduce_precision(d_out, 8, 2))
+
+
+rounded_product.defvjp(lambda *operands: (rounded_product(*operands), operands), pull_back)
+
+
+class Rounded(Linear):
+    def _product(self, x, implementation, out_dtype):
+        return DeferredBias(rounded_product(x, self.weight[...].astype(x.dtype)), self.bias[...])
+
+
+def test_the_gradient_is_as_near_to_that_in_bfloat16_as_plain_rounding_leaves_it(model):
+    @jax.jit
+    def gradient(model):
+        grads = jax.grad(lambda model: model.summed_loss(model.hidden_states(TOKENS), TOKENS[::-1]))(model)
+        return named_weights(grads)
+
+    peer = nnx.clone(model)
+    for layer in fp8_layers(peer).values():
+        object.__setattr__(layer, "__class__", Rounded)
+    got, rounded, wanted = (jax.device_get(gradient(x)) for x in (with_fp8(model), peer, model))
+    for name, exact in wanted.items():
+        assert 0.5 < error(got[name], exact) / error(rounded[name], exact) < 2, name
 
 
 @pytest.mark.exhaustive
