@@ -157,7 +157,10 @@ def _sample(job: Job, weights: Weights) -> str:
             model = TensorParallelGPT.of(model, placement.mesh.devices[0, 0])
             whole = jax.device_put(weights, {name: x.sharding for name, x in named_weights(model).items()})
         else:
-            whole = jax.tree.map(placement.whole_copy, placement.as_stored(weights, use_up=True))
+            whole = {
+                name: x.addressable_data(0) if x.is_fully_replicated else placement.whole_copy(x)
+                for name, x in sorted(placement.as_stored(weights, use_up=True).items())
+            }
     return on_leader(lambda: write(whole))
 
 
