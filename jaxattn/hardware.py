@@ -5,6 +5,9 @@ import jax
 from jaxattn.errors import InputError
 from pallas_kernels.common.contract import Hardware
 
+tracing_for = jax.make_user_context(None)
+"""Inside `with tracing_for(hardware)`, a trace takes that card's kernels, whatever devices are here."""
+
 
 def hardware_of(device: jax.Device) -> Hardware:
     major, _, minor = str(getattr(device, "compute_capability", "")).partition(".")
@@ -29,6 +32,8 @@ def hardware_with(capability: tuple[int, int]) -> Hardware:
 
 def default_hardware() -> Hardware:
     """`jax.default_device`, else the first device."""
+    if tracing_for.value is not None:
+        return tracing_for.value
     device = jax.config.jax_default_device
     if device is None or isinstance(device, str):
         try:

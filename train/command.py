@@ -36,6 +36,11 @@ def main(argv: list[str]) -> None:
     # JAX takes three quarters of a GPU by default, and a trainer has the card to itself.
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.92")
+    if config.dry_run:
+        from .dry_run import dry_run
+
+        dry_run(config)
+        return
     from .trainer import train  # it imports JAX, which --help should not wait for
 
     hide_orbax_tracebacks()

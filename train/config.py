@@ -142,6 +142,15 @@ class TrainConfig:
     remat: bool = False
     """Save memory: the backward pass computes each block again, all but its attention."""
 
+    dry_run: bool = False
+    """Print what each device would hold, and the flags that would make it fit, and stop."""
+    card: str | None = None
+    """For --dry-run, a GPU that need not be here, such as T4, A100 or H100. By default this host's."""
+    card_memory: float | None = None
+    """For --dry-run, the card's GiB, if it is not the usual size."""
+    devices: int | None = None
+    """For --dry-run, how many cards there are. By default this host's, or with --card one."""
+
     validation_fraction: float = 0.1
     """The end of each --data that is held out, unless a file or a folder in it is named "val"."""
     eval_every: int = 250
@@ -201,6 +210,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "context_parallel": _SIZE,
     "tensor_parallel": _SIZE,
     "data_parallel": _SIZE,
+    "card_memory": (0.01, 2**20),
+    "devices": (1, 2**16),
     "validation_fraction": _FRACTION,
     "eval_every": _COUNT,
     "eval_tokens": _AMOUNT,
@@ -257,6 +268,11 @@ def check_config(config: TrainConfig) -> None:
         raise InputError(
             f"data_weights is {list(weights)}; it must have a number above 0 for each of the "
             f"{len(config.data)} --data."
+        )
+    if not config.dry_run and (config.card, config.card_memory, config.devices) != (None, None, None):
+        raise InputError(
+            "--card, --card-memory and --devices are for --dry-run. A run takes the GPUs that "
+            "CUDA_VISIBLE_DEVICES leaves it."
         )
     if config.lora != LoRAConfig() and (config.lora.rank is None or config.init_from is None):
         raise InputError("LoRA needs a --lora.rank, such as 16, and a model to adapt, with --init-from.")

@@ -25,13 +25,15 @@ DEFAULT_LENGTH = 1024
 _DROPOUTS = ("dropout", "attention_dropout", "embedding_dropout")
 
 
-def open_pretrained(name: str, config: TrainConfig, history: History) -> tuple[Source, int]:
+def open_pretrained(
+    name: str, config: TrainConfig, history: History, opener: Callable[[str], Source] = open_source
+) -> tuple[Source, int]:
     """Open the source without reading its weights, and return it with the default sequence length.
 
     Dropout and a longer context are choices of this run, not of the source.
     """
     asked = GPTConfig.checked_fields(config.model)
-    source = open_source(name)
+    source = opener(name)
     shape = own = source.config if history.model is None else GPTConfig.from_dict(history.model)
     if history.format_version > 1:
         shape = _with_longer_context(name, own, {key: asked[key] for key in CONTEXT_KEYS if key in asked})

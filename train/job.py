@@ -131,11 +131,11 @@ def prepare(config: TrainConfig) -> Job:
         check_loss_scale(config, dtype)  # before the data is read
         source, length = open_pretrained(config.init_from, config, history) if config.init_from else (None, 0)
         shape = source.config if source else GPTConfig.from_dict(config.model)
-        length = _sequence_length(config, shape, default=length or shape.context_length)
+        length = sequence_length(config, shape, default=length or shape.context_length)
         if config.tensor_parallel > 1:
             check_shards(abstract_model(shape), config.tensor_parallel)
         mesh = choose_mesh(config, devices, length=length, heads=shape.num_heads)
-        plan = _attention_plan(config, shape, dtype, mesh, length)
+        plan = attention_plan(config, shape, dtype, mesh, length)
         base = FrozenBase.of(config, source, dtype) if source and config.lora.rank else None
         tokenizer = choose_tokenizer(config, source, history)
         eos_id = own_eos(shape, source, tokenizer) if history.format_version > 1 else None
@@ -154,7 +154,7 @@ def prepare(config: TrainConfig) -> Job:
             shape = dataclasses.replace(shape, bos_id=start_ids[0])
         packing = choose_packing(corpus, end_ids, history) if config.pack_documents else None
         if corpus.has_chats:
-            plan = _attention_plan(
+            plan = attention_plan(
                 dataclasses.replace(config, pack_documents=True), shape, dtype, mesh, length
             )
         sampling = Sampling(config, corpus, length, packing)
@@ -164,32 +164,14 @@ def prepare(config: TrainConfig) -> Job:
             check_config(config)
         prompt = prompt_tokens(config.prompt, corpus, shape.eos_ids) if config.sample_tokens else []
 
-    options = {"implementation": config.implementation, **_attention_options(config)}
-    kept_wide = source.float32_parts if source and dtype == jnp.float16 else ()
-    model = (
-        base.model(shape, **options)
-        if base
-        else abstract_model(shape, dtype=dtype, float32_parts=kept_wide, **options)
-    )
-    placement = Placement(
-        mesh, config.context_strategy, config.fsdp, plan_splits(model, config.tensor_parallel)
-    )
+    learner = make_learner(config, shape, dtype, mesh, source, base, chats=corpus.has_chats)
     return Job(
         config=config,
         corpus=corpus,
         batches=batches,
         sampling=sampling,
-        validation=sampling.validation(placement.own_rows(config.micro_batch_size)),
-        learner=Learner(
-            model=model,
-            optimizer=make_optimizer(config, dtype, model, placement),
-            schedule=make_schedule(config),
-            accumulation_steps=config.accumulation_steps,
-            placement=placement if mesh.size > 1 or config.remat else None,
-            remat=config.remat,
-            sparse_targets=corpus.has_chats or base is not None,  # its smaller chunks save LoRA's memory too
-            balance_weight=0.01 * (base is None) if config.balance_weight is None else config.balance_weight,
-        ),
+        validation=sampling.validation(Placement(mesh).own_rows(config.micro_batch_size)),
+        learner=learner,
         source=source,
         base=base,
         today=history.today,
@@ -200,7 +182,39 @@ def prepare(config: TrainConfig) -> Job:
     )
 
 
-def _sequence_length(config: TrainConfig, shape: GPTConfig, *, default: int) -> int:
+def make_learner(
+    config: TrainConfig,
+    shape: GPTConfig,
+    dtype: jnp.dtype,
+    mesh: jax.sharding.Mesh,
+    source: Source | None,
+    base: FrozenBase | None,
+    *,
+    chats: bool,
+) -> Learner:
+    options = {"implementation": config.implementation, **_attention_options(config)}
+    kept_wide = source.float32_parts if source and dtype == jnp.float16 else ()
+    model = (
+        base.model(shape, **options)
+        if base
+        else abstract_model(shape, dtype=dtype, float32_parts=kept_wide, **options)
+    )
+    placement = Placement(
+        mesh, config.context_strategy, config.fsdp, plan_splits(model, config.tensor_parallel)
+    )
+    return Learner(
+        model=model,
+        optimizer=make_optimizer(config, dtype, model, placement),
+        schedule=make_schedule(config),
+        accumulation_steps=config.accumulation_steps,
+        placement=placement if mesh.size > 1 or config.remat else None,
+        remat=config.remat,
+        sparse_targets=chats or base is not None,  # its smaller chunks save LoRA's memory too
+        balance_weight=0.01 * (base is None) if config.balance_weight is None else config.balance_weight,
+    )
+
+
+def sequence_length(config: TrainConfig, shape: GPTConfig, *, default: int) -> int:
     if config.sequence_length is None:
         return default
     if config.sequence_length > shape.context_length:
@@ -234,11 +248,11 @@ def _attention_options(config: TrainConfig) -> dict[str, Any]:
     return {"backward": "deterministic"} if config.deterministic else {}
 
 
-def _attention_plan(
+def attention_plan(
     config: TrainConfig, shape: GPTConfig, dtype: jnp.dtype, mesh: jax.sharding.Mesh, length: int
 ) -> Plan:
     """What dispatch picks for the first layer's attention, on one device's shard of a micro-batch."""
-    (data, context), tensor = mesh.devices.shape[:2], config.tensor_parallel
+    (data, context), tensor = mesh.axis_sizes[:2], config.tensor_parallel
     shard = (config.micro_batch_size // data, length // context)
     heads, size = shape.kv_heads_of(0) // tensor, shape.head_size_of(0)
     query, key, value = (

@@ -22,6 +22,9 @@ SAMPLE_ADVICE = (
     "out with --sample-tokens 0, and use `jaxattn generate`."
 )
 _HOST_ADVICE = "Lower --batch-size or --eval-tokens, choose a smaller model, or give the process more memory."
+_DRY_RUN = (
+    "The same command with --dry-run prints what takes the memory, and the flags that would make it fit."
+)
 _SHARED_DEVICE = (
     "If nvidia-smi shows another program on the GPU, end it, or set XLA_CLIENT_MEM_FRACTION to the share "
     "that it leaves."
@@ -63,7 +66,7 @@ def explaining_memory(device_advice: str) -> Iterator[None]:
                 ) from error
             if _is_from_a_full_device(cause):
                 problem = f"The device is out of memory. {_first_line(cause)}"
-                raise _Explained(f"{problem}\n{device_advice}\n{_SHARED_DEVICE}") from error
+                raise _Explained(f"{problem}\n{device_advice}\n{_DRY_RUN}\n{_SHARED_DEVICE}") from error
             cause = cause.__cause__
         raise
 

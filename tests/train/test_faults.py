@@ -247,6 +247,7 @@ def test_a_lack_of_memory_names_the_settings_that_help(finished, owner, name, cu
         error = finished.train("--steps", 21, "--sample-tokens", 3, status=2).err
     assert f"The device is out of memory. {EXHAUSTED}" in error
     assert cure in error
+    assert "--dry-run" in error
     assert f"The checkpoint of step {kept} is kept" in error
     assert finished.logged_steps() == kept
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from jaxattn.errors import InputError
 from jaxattn.hardware import current_hardware
@@ -30,14 +30,22 @@ def available_devices() -> list[jax.Device]:
 
 
 def choose_mesh(config: TrainConfig, devices: Sequence[jax.Device], *, length: int, heads: int) -> Mesh:
+    processes = len({device.process_index for device in devices})
+    mesh = abstract_mesh(config, len(devices), processes, length=length, heads=heads)
+    grid = np.array(devices[: mesh.size]).reshape(mesh.axis_sizes)
+    return Mesh(grid, mesh.axis_names, axis_types=mesh.axis_types)
+
+
+def abstract_mesh(
+    config: TrainConfig, devices: int, processes: int, *, length: int, heads: int
+) -> AbstractMesh:
     """It has a tensor axis only if that splits something."""
     context, tensor = config.context_parallel, config.tensor_parallel
-    data = _data_size(config, len(devices), len({device.process_index for device in devices}))
-    _check_sequence(config, len(devices) // tensor, length, heads // tensor)
-    _check_batch(config, data, len(devices))
+    data = _data_size(config, devices, processes)
+    _check_sequence(config, devices // tensor, length, heads // tensor)
+    _check_batch(config, data, devices)
     sizes = {DATA: data, CONTEXT: context} | ({TENSOR: tensor} if tensor > 1 else {})
-    grid = np.array(devices[: data * context * tensor]).reshape(*sizes.values())
-    return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
 
 
 def describe_grid(data: int, context: int, tensor: int) -> str:

@@ -26,6 +26,7 @@ from .metrics import has_rows
 _UNRECORDED = (
     *("data", "text_field", "split_special_tokens", "tokenizer", "chat_template", "model", "lora"),
     *("quantize", "out", "show_data", "prompt", "sample_tokens", "temperature", "processes"),
+    *("dry_run", "card", "card_memory", "devices"),
 )
 # A finished run stays finished when these change.
 _HARMLESS = (
