@@ -203,7 +203,7 @@ class Learner:
         self, placement: Placement, weights: Weights, batch: Batch, key: jax.Array | None
     ) -> tuple[GPT, tuple[Residual, list[Kept]]]:
         """A model with its head gathered, and its pass over this shard. FSDP gathers one block at a time."""
-        shapes = named_weights(self._tensor_shard)
+        shapes, weights = named_weights(self._tensor_shard), dict(weights)
 
         def gather(name: str) -> jax.Array:
             part = weights[name][0] if name in placement.splits else weights[name]
@@ -216,6 +216,11 @@ class Learner:
                 x, kept = run_block(layer, with_weights(block, whole), x, context)
                 return Residual(x.added()) if self.remat else x, kept  # one array to keep, not two
 
+            if placement.fsdp:
+                names = [name for name in self.trained if name.startswith(f"blocks.{layer + 1}.")]
+                stream, later = _gradients_together((x.stream, {name: weights[name] for name in names}))
+                x = x._replace(stream=stream)
+                weights.update(later)
             if self.remat or (self.frozen and placement.fsdp):
                 run = jax.checkpoint(run, policy=_KEEP_ATTENTION if self.remat else _all_but_gathered)
             return run(x, context)
@@ -237,6 +242,20 @@ class Learner:
         assert self.placement is not None
         shapes = self.placement.split_shapes(named_weights(self.model))
         return {name: self.placement.spec(name, weight.shape) for name, weight in shapes.items()}
+
+
+@jax.custom_vjp
+def _gradients_together(arrays: Any) -> Any:
+    """A block's gradients must be scattered when the backward pass has gone one block further.
+
+    XLA would put that off to the end, and hold the whole float32 gradients of most blocks meanwhile.
+    """
+    return arrays
+
+
+_gradients_together.defvjp(
+    lambda arrays: (arrays, None), lambda _, grads: (jax.lax.optimization_barrier(grads),)
+)
 
 
 def _all_but_gathered(primitive: Any, *_: Any, **__: Any) -> bool:

@@ -121,6 +121,15 @@ def test_the_peaks_outside_the_step():
     )
 
 
+def test_fsdp_scatters_each_blocks_gradients_before_the_backward_pass_ends():
+    flags = f"{SMALL} --model.num-layers 8 --model.vocab-size 256 --sequence-length 16 --batch-size 8"
+    held, whole = footprint(
+        f"{flags} --card H100 --devices 8 --fsdp --remat",
+        lambda run: (run.temporaries, device_bytes(run.learner.trained)),
+    )
+    assert held < whole / 2
+
+
 def test_the_sample_takes_no_second_copy_of_weights_that_are_whole(run):
     with as_users_run_it():
         prepared = job.prepare(parse_arguments([*map(str, run.argv[1:]), "--remat", "--sample-tokens", "1"]))
