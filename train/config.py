@@ -103,6 +103,8 @@ class TrainConfig:
     """In place of --steps: as many steps as pass over the data so many times."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """What the model computes in. Trained weights and optimizer state are always float32."""
+    matmul_dtype: Literal["fp8"] | None = None
+    """Run the blocks' dense products in fp8, for speed. It needs bfloat16 and compute capability 8.9."""
     implementation: str | None = None
     """The attention family; by default the best for the device."""
     init_from: str | None = None
@@ -280,6 +282,10 @@ def check_config(config: TrainConfig) -> None:
         raise InputError("Muon trains whole matrices, and LoRA freezes them. Pass --optimizer.name adamw.")
     if config.quantize is not None and config.lora.rank is None:
         raise InputError("Quantised weights cannot be trained. Add --lora.rank 16, or leave --quantize out.")
+    if config.matmul_dtype is not None and config.dtype not in ("auto", "bfloat16"):
+        raise InputError(f"fp8 products go with bfloat16, not {config.dtype}. Pass --dtype bfloat16.")
+    if config.matmul_dtype is not None and config.lora.rank is not None:
+        raise InputError("LoRA has no fp8 products. Leave out --matmul-dtype, or --lora.rank.")
     if config.batch_size % config.accumulation_steps:
         raise InputError(
             f"batch_size {config.batch_size} does not split into {config.accumulation_steps} equal parts. "

@@ -17,9 +17,11 @@ from jaxattn.dtypes import choose_dtype
 from jaxattn.errors import InputError
 from jaxattn.hardware import current_hardware
 from jaxattn.model import GPT, GPTConfig
+from jaxattn.model.fp8 import fp8_layers
 from jaxattn.model.lora import first_factors
 from jaxattn.model.splits import check_shards, plan_splits
 from jaxattn.model.weights import abstract_model, named_weights
+from jaxattn.ops.fp8 import check_hardware
 from jaxattn.text.tokenizer import Tokenizer
 
 from .config import TrainConfig, check_config
@@ -69,7 +71,8 @@ class Job:
             return None
         devices = 1 if placement is None else placement.mesh.size
         adapter = count_values(self.learner.trained) if self.base else 0
-        return devices * peak / operations_per_token(model.config, self.batches.length, adapter)
+        operations = operations_per_token(model.config, self.batches.length, adapter, fp8=self.learner.fp8)
+        return devices * peak / operations
 
     @property
     def epochs(self) -> float:
@@ -127,10 +130,12 @@ def prepare(config: TrainConfig) -> Job:
     history = read_history(config)
     with failing_together():
         devices = available_devices()
-        dtype, dtype_reason = choose_dtype(config.dtype)
+        dtype, dtype_reason = training_dtype(config)
         check_loss_scale(config, dtype)  # before the data is read
         source, length = open_pretrained(config.init_from, config, history) if config.init_from else (None, 0)
         shape = source.config if source else GPTConfig.from_dict(config.model)
+        if config.matmul_dtype and not fp8_layers(abstract_model(shape, dtype=dtype)):
+            raise InputError("fp8 products take sides that are multiples of 16, and no layer has those.")
         length = sequence_length(config, shape, default=length or shape.context_length)
         if config.tensor_parallel > 1:
             check_shards(abstract_model(shape), config.tensor_parallel)
@@ -209,9 +214,17 @@ def make_learner(
         accumulation_steps=config.accumulation_steps,
         placement=placement if mesh.size > 1 or config.remat else None,
         remat=config.remat,
+        fp8=config.matmul_dtype == "fp8",
         sparse_targets=chats or base is not None,  # its smaller chunks save LoRA's memory too
         balance_weight=0.01 * (base is None) if config.balance_weight is None else config.balance_weight,
     )
+
+
+def training_dtype(config: TrainConfig) -> tuple[jnp.dtype, str]:
+    if config.matmul_dtype is None:
+        return choose_dtype(config.dtype)
+    check_hardware(current_hardware())
+    return jnp.dtype(jnp.bfloat16), "it goes with fp8 products"
 
 
 def sequence_length(config: TrainConfig, shape: GPTConfig, *, default: int) -> int:

@@ -15,7 +15,6 @@ from jaxattn.architectures import read_config
 from jaxattn.architectures.layout import slots
 from jaxattn.checkpoints.opening import CONFIG_FILE, open_source
 from jaxattn.checkpoints.source import Source, Weight
-from jaxattn.dtypes import choose_dtype
 from jaxattn.errors import InputError
 from jaxattn.model import GPT, GPTConfig
 from jaxattn.model.splits import check_shards
@@ -35,7 +34,7 @@ from .data.reader import Reader
 from .distributed.mesh import abstract_mesh
 from .finetuning import open_pretrained
 from .frozen import FrozenBase
-from .job import make_learner, sequence_length
+from .job import make_learner, sequence_length, training_dtype
 from .live_arrays import peak_bytes
 from .runs.run_folder import History
 from .step import Learner, TrainState
@@ -56,7 +55,7 @@ class Subject:
 
     @classmethod
     def of(cls, config: TrainConfig) -> Self:
-        dtype, reader = choose_dtype(config.dtype)[0], Reader(config.text_field or "text")
+        dtype, reader = training_dtype(config)[0], Reader(config.text_field or "text")
         data = [files_named(name, reader) for name in config.data if name != PYTHON_MANUAL]
         texts = [files for files in data if not hold_tokens(files, reader)]
         if config.init_from:

@@ -19,6 +19,7 @@ from jaxattn.loss_scale import LossScaleState
 from jaxattn.model import GPT
 from jaxattn.model.backends import Context, WholeSequence
 from jaxattn.model.block import Block, Kept, run_block
+from jaxattn.model.fp8 import with_fp8
 from jaxattn.model.layers import Residual
 from jaxattn.model.lora import is_factor
 from jaxattn.model.tensor_parallel import own_shard
@@ -67,6 +68,8 @@ class Learner:
     """None on the default device alone."""
     remat: bool = False
     """Keep only each block's input and attention's out and lse. It needs a placement, if on one device."""
+    fp8: bool = False
+    """Steps run their products in fp8. `model`, and so validation, stays in 16 bits."""
     sparse_targets: bool = False
     """Many targets are ignored, as in chats."""
     balance_weight: float = 0.0
@@ -150,9 +153,10 @@ class Learner:
         """What this device's tokens add to the loss and to its gradient."""
         scale_or_one = 1.0 if scale is None else scale
         trained = {name: weights[name] for name in self.trained}
+        learner = dataclasses.replace(self, model=with_fp8(self.model)) if self.fp8 else self
 
         def objective(trained: Weights, part: Batch, key: jax.Array) -> tuple[jax.Array, Losses]:
-            total, balance = self._losses(weights | trained, part, key, scale_or_one / count)
+            total, balance = learner._losses(weights | trained, part, key, scale_or_one / count)
             mean = total / scale_or_one
             if balance is not None:
                 balance = balance._replace(loss=balance.loss / self.accumulation_steps)

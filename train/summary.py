@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import jax
 
 from jaxattn.hardware import current_hardware
+from jaxattn.model.fp8 import fp8_layers
 from jaxattn.ops import asks_for_xla
 from jaxattn.ops.bias import bias_grad_implementation
 
@@ -32,6 +33,7 @@ def summarise(job: "Job") -> str:
     rows = {
         "device": str(current_hardware()),
         "dtype": f"{model.dtype.name}{scaling} ({job.dtype_reason})",
+        "products": _describe_fp8(job) if job.learner.fp8 else "",
         "attention": str(job.plan).replace("\n  ", indent),
         "bias grad": "xla" if asks_for_xla(config.implementation) else bias_grad_implementation(),
         "mesh": _describe_mesh(job),
@@ -66,6 +68,14 @@ def _describe_mesh(job: "Job") -> str:
     if used < job.devices and job.config.data_parallel is None:
         text += f" ({job.config.micro_batch_size} sequences at a time split evenly over no more)"
     return f"{text}: {placement}" if used > 1 else text
+
+
+def _describe_fp8(job: "Job") -> str:
+    model = job.learner.model
+    taken = count_values({name: layer.weight.get_value() for name, layer in fp8_layers(model).items()})
+    emulated = ", emulated," * (current_hardware().platform == "cpu")
+    rest = "the head, the experts" if model.config.num_experts else "the head"
+    return f"fp8{emulated} for {taken:,} parameters; bfloat16 for {rest} and all else, and in validation"
 
 
 def count_values(weights: Weights) -> int:

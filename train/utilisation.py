@@ -7,6 +7,8 @@ import jax.numpy as jnp
 
 from jaxattn.architectures.layout import slots
 from jaxattn.model import GPTConfig
+from jaxattn.model.fp8 import fp8_layers
+from jaxattn.model.weights import abstract_model
 
 _TABLES = ("token_embedding", "position_embedding", "layer_inputs.table", "head")
 
@@ -32,10 +34,20 @@ def peak_operations(device_name: str, dtype: jnp.dtype) -> float | None:
     return next((peak * 1e12 for name, peak in _PEAKS.items() if re.fullmatch(name, device_name)), None)
 
 
-def operations_per_token(shape: GPTConfig, length: int, adapter_weights: int = 0) -> float:
-    """Of both passes. The backward one has two products for each weight, or one if that is frozen."""
+def operations_per_token(
+    shape: GPTConfig, length: int, adapter_weights: int = 0, *, fp8: bool = False
+) -> float:
+    """Of both passes. The backward one has two products for each weight, or one if that is frozen.
+
+    One in fp8 counts half, since each card that has those does twice as many.
+    """
     products = (4 if adapter_weights else 6) * matrix_weights(shape) + 6 * adapter_weights
-    return products + 3 * attention_operations(shape, length)
+    return products - (3 * fp8_weights(shape) if fp8 else 0) + 3 * attention_operations(shape, length)
+
+
+def fp8_weights(shape: GPTConfig) -> int:
+    layers = fp8_layers(abstract_model(shape, dtype=jnp.bfloat16))
+    return sum(math.prod(layer.weight.shape) for layer in layers.values())
 
 
 def matrix_weights(shape: GPTConfig) -> int:

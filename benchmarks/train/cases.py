@@ -19,14 +19,17 @@ class Case:
     start_is_timed: bool = False
     """Cold, and again from the compilation cache."""
     flags: tuple[str, ...] = ()
+    fp8: bool = False
 
     @property
     def has_peer(self) -> bool:
-        return self.dtype == "bfloat16"
+        return self.dtype == "bfloat16" and not self.fp8
 
     @property
     def arguments(self) -> list[str]:
-        fixed = f"--steps {self.steps} --dtype {self.dtype} --data-parallel 1"
+        fixed = (
+            f"--steps {self.steps} --dtype {self.dtype} --data-parallel 1{' --matmul-dtype fp8' * self.fp8}"
+        )
         timed_only = "--no-save --eval-tokens 0 --sample-tokens 0"
         vocabulary = GPTConfig.from_dict(read_config(self.preset).model).vocab_size  # whatever the tokenizer
         return [self.preset, *f"{fixed} {timed_only} --model.vocab-size {vocabulary}".split(), *self.flags]
@@ -53,6 +56,7 @@ class Case:
 CASES = (
     Case("gpt2-124m", "gpt2-124m", 60),
     Case("gpt2-124m-fp16", "gpt2-124m", 60, "float16"),
+    Case("llama-1b-fp8", "llama-1b", 17, fp8=True),
     Case("llama-1b", "llama-1b", 17),
     Case("gpt2-xl", "gpt2-xl", 24, start_is_timed=True),
 )

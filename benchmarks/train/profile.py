@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 from benchmarks.timing import Event
 from benchmarks.train.cases import Case
-from jaxattn_train.utilisation import attention_operations, matrix_weights
+from jaxattn_train.utilisation import attention_operations, fp8_weights, matrix_weights
 
 STEPS = 6
 OPERATIONS, BYTES = 833e12, 3193e9  # a second, on an H100: of an 8192-cube product, and of a pure read
+FP8_OPERATIONS = 1450e12
 
 # The first that matches a kernel's name, or the scope that XLA fused it from, gives its kind.
 _PATTERNS = {
     "matrix products": r"^(nvjet|gemm_fusion|triton_gemm)|cublas|cutlass|xmma",
+    "fp8 casts": r"fp8_cast|fp8_recast",  # with the activations that they apply
     "optimizer": r"/optimizer/",
     "cross-entropy": r"cross_entropy",
     "attention": r"attention|rope",
@@ -89,11 +91,18 @@ def floors(case: Case) -> dict[str, float]:
     activation = 2 * (3 + 5 if shape.gated_mlp else 2 + 3)
     # The gradient twice; weight and moments in and out; the 16-bit copy.
     update = 2 * 2 + 2 * 3 * 4 + 2
+    activations = activation * shape.num_layers * shape.inner_width * tokens / BYTES
+    # A cast reads 2 bytes and writes 2, of each weight, input and gradient outside the activation.
+    in_fp8, heads = fp8_weights(shape) if case.fp8 else 0, 2 * (shape.num_heads + shape.kv_heads)
+    cast = in_fp8 + (4 * shape.width + heads * shape.head_size) * shape.num_layers * tokens
     return {
-        "matrix products": 6 * matrix_weights(shape) * tokens / OPERATIONS,
+        "matrix products": 6
+        * tokens
+        * ((matrix_weights(shape) - in_fp8) / OPERATIONS + in_fp8 / FP8_OPERATIONS),
+        "fp8 casts": 4 * cast / BYTES + activations if case.fp8 else 0,
         "attention": 3.5 * attention_operations(shape, case.length) * tokens / OPERATIONS,
         "norms": norm * (2 * shape.num_layers + 1) * shape.width * tokens / BYTES,
-        "activations": activation * shape.num_layers * shape.inner_width * tokens / BYTES,
+        "activations": 0 if case.fp8 else activations,
         "cross-entropy": 2 * 2 * shape.vocab_size * tokens / BYTES,
         "optimizer": update * matrix_weights(shape) / BYTES,
         "other": 0,

@@ -30,7 +30,7 @@ def _speeds(cases: Sequence[Case], results: Results) -> str:
         return [
             f"{result['step_seconds'] * 1e3:.1f}",
             f"{rate:,.0f}",
-            number(100 * rate * operations_per_token(case.shape, case.length) / peak, 1),
+            number(100 * rate * operations_per_token(case.shape, case.length, fp8=case.fp8) / peak, 1),
             number(result["peak_bytes"] / 2**30 or math.nan, 1),
             number(result["losses"][-1] or math.nan, 2),
         ]
