@@ -107,6 +107,7 @@ class TensorParallelGPT(GPT):
 
     def on_shards(self, function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any) -> Any:
         """`function` takes a shard of the model, and then the result's arguments."""
+        self._refuse_replaced_layers()
         splits, (weights, structure) = dict(self.splits), jax.tree.flatten(self)
         own = jax.tree.leaves(map_weights(self, lambda name, _: self._sharding(name in splits)))
 
@@ -117,6 +118,16 @@ class TensorParallelGPT(GPT):
         return functools.partial(
             jax.shard_map(of_shard, mesh=self.mesh, in_specs=specs, out_specs=out_specs), weights
         )
+
+    def _refuse_replaced_layers(self) -> None:
+        """A user's module would take a shard for the whole layer, and add its bias once for each."""
+        modules = {".".join(map(str, path)): module for path, module in nnx.iter_modules(self)}
+        for layer in (name.rpartition(".")[0] for name, _ in self.splits):
+            if not type(modules.get(layer)).__module__.startswith("jaxattn."):
+                raise InputError(
+                    f"{layer.partition('.lora.')[0]} is split over devices, so no other module can stand in "
+                    "for it. Load the model without tensor_parallel, or pass a LoRA as load's adapter."
+                )
 
     def _sharding(self, is_split: bool) -> NamedSharding:
         return NamedSharding(self.mesh, jax.P(TENSOR) if is_split else jax.P())

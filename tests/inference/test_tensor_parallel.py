@@ -5,12 +5,14 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxattn
 from jaxattn import InputError
 from jaxattn.checkpoints.adapters import LoRA
 from jaxattn.checkpoints.opening import open_source
 from jaxattn.inference.cache import token_bytes
+from jaxattn.model.layers import Linear
 from jaxattn.model.lora import is_factor, with_lora
 from jaxattn.model.quantized import coded_weights, quantized, with_coded
 from jaxattn.model.splits import Split
@@ -179,3 +181,20 @@ def test_a_size_that_does_not_divide_names_those_that_would(case, shards, messag
 def test_groups_of_quantised_inputs_stay_whole():
     with pytest.raises(InputError, match=r"96 quantised inputs in groups of 32\. These would fit: 1\."):
         jaxattn.load(source_of("gemma_tied").parents[2] / "quantized_cases/awq/model", tensor_parallel=2)
+
+
+class OwnLinear(Linear):
+    def __init__(self, layer):
+        self.weight, self.bias = layer.weight, layer.bias
+
+
+@pytest.mark.parametrize("name", ["up", "down"])
+@pytest.mark.parametrize(
+    "stand_in", [OwnLinear, lambda x: nnx.LoRA(32, 2, 32, base_module=x, rngs=nnx.Rngs(0))]
+)
+def test_a_users_module_in_place_of_a_split_layer_is_refused(stand_in, name):
+    """A subclass in place of `down` would add its bias on each shard."""
+    model = split(tiny.model(dataclasses.replace(tiny.CONFIG, bias=True)), 2)
+    setattr(model.blocks[1].mlp, name, stand_in(getattr(model.blocks[1].mlp, name)))
+    with pytest.raises(InputError, match=f"blocks.1.mlp.{name} is split over devices"):
+        model([[1, 2]])
