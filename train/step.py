@@ -131,7 +131,7 @@ class Learner:
     ) -> tuple[Losses, Weights]:
         """Return the mean losses, and their float32 gradient times `scale`."""
         count = jnp.maximum(_count(batch), 1).astype(jnp.float32)
-        if self.placement is None:
+        if (placement := self.placement) is None:
             return self._local_loss_and_grads(weights, batch, key, count, scale)
         specs = {name: self._weight_specs[name] for name in self.trained}
         replicated = [name for name, spec in specs.items() if AXES not in spec]
@@ -141,10 +141,10 @@ class Learner:
             own = jax.lax.pcast({name: weights[name] for name in replicated}, AXES, to="varying")
             loss, grads = self._local_loss_and_grads(weights | own, *rest)
             loss, sums = jax.lax.psum((loss, {name: grads[name] for name in replicated}), AXES)
-            return loss, grads | sums
+            return loss, placement.agreed(grads | sums)
 
         in_specs = (self._weight_specs, BATCH_SPEC, P(), P(), P())
-        sharded = jax.shard_map(on_shard, mesh=self.placement.mesh, in_specs=in_specs, out_specs=(P(), specs))
+        sharded = jax.shard_map(on_shard, mesh=placement.mesh, in_specs=in_specs, out_specs=(P(), specs))
         return sharded(weights, batch, key, count, scale)
 
     def _local_loss_and_grads(

@@ -56,7 +56,7 @@ def test_two_t4s_get_float16_with_loss_scaling_and_the_ring_compiles():
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("gpu", "kernel"), [("H100", "attention_bwd"), ("T4", "turing")])
-def test_tensor_shards_run_the_kernels_and_exchange_only_the_stream(gpu, kernel):
+def test_tensor_shards_run_the_kernels_and_exchange_only_what_they_must(gpu, kernel):
     with absent_gpu.process_for(gpu) as run:
         lines, text, ptxas = run(compile_step, gpu, 2, "--tensor-parallel 2")
     assert "x 2 (tensor)" in lines
@@ -67,8 +67,10 @@ def test_tensor_shards_run_the_kernels_and_exchange_only_the_stream(gpu, kernel)
         for shapes, kind in found
         for shape in re.findall(r"\[([\d,]*)\]", shapes)
     }
-    # XLA joins the loss and the parts of the gradient's norm.
-    assert {x for x in sizes if x[1] > 8} == {("all-reduce", 1024 * 128), ("all-gather", 2 * 1024)}
+    # XLA joins the loss and the parts of the gradient's norm, also to the whole weights' gradients.
+    whole = (512 + 8) * 128  # the positions, three norms with biases, and two other biases
+    found = {(kind, size - size % 128) for kind, size in sizes if size > 8}
+    assert found == {("all-reduce", 1024 * 128), ("all-gather", 2 * 1024), ("all-reduce", whole)}
 
 
 @pytest.mark.parametrize("remat", [True, exhaustive(False)])

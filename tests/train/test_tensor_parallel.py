@@ -132,6 +132,7 @@ def test_the_step_has_two_all_reduces_a_sublayer_and_gathers_one_number_a_token(
     stream = sum(found.pop(("all-reduce", x), 0) for x in (f"{ROWS},{LENGTH},24", f"{ROWS * LENGTH},24"))
     assert stream == 4 * layers + 2  # and the embedding's, and that of the head's gradient
     assert found.pop(("all-gather", f"8,{ROWS * LENGTH}")) == 1
+    assert found.pop(("all-reduce", "24")) == 2 * layers + 1  # the norms' gradients
     assert set(found) == {("all-reduce", "")}  # the loss and the gradient's norm
 
 
@@ -175,3 +176,18 @@ def test_a_run_moves_between_meshes_and_stores_whole_weights(tmp_path_factory, o
         ours, theirs = (named_weights(jaxattn.load(run.folder / folder)) for run in (moving, still))
         for name in (name for name in theirs if not name.endswith("qkv.bias")):  # the keys' gets only noise
             np.testing.assert_allclose(ours[name], theirs[name], rtol=0, atol=1e-4, err_msg=name)
+
+
+def test_the_shards_agree_on_a_whole_weights_gradient_to_the_bit():
+    """A GPU's atomic additions differ in their last bits, and training would amplify that."""
+    learner = learner_on(MODELS["gpt2"], 1, 1, 2)
+    weights = learner.placement.place(random_weights(learner.model.config))
+    table = weights["position_embedding.weight"]
+    unlike = [x.data * (1 + 1e-4 * i) for i, x in enumerate(table.addressable_shards)]
+    weights["position_embedding.weight"] = jax.make_array_from_single_device_arrays(
+        table.shape, table.sharding, unlike
+    )
+    batch = learner.placement.place_batch(uneven_batch(), ROWS)
+    grads = jax.jit(learner.losses_and_grads)(weights, batch, KEY)[1]
+    for name in grads.keys() - learner.placement.splits.keys():
+        np.testing.assert_array_equal(*(x.data for x in grads[name].addressable_shards), err_msg=name)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -88,6 +89,17 @@ class Placement:
             return _moved(Split.undo, split, leaf, sharding, use_up)
 
         return _map(whole, state)
+
+    def agreed(self, grads: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        """Inside `shard_map`: all tensor shards take the first one's gradients of the whole weights.
+
+        Atomic additions and the other axes' sums may differ in their last bits, and the copies would drift.
+        """
+        if not self.splits:
+            return grads
+        is_first = jax.lax.axis_index(TENSOR) == 0  # XLA would drop a mean of what it takes to be equal
+        whole = {name: jnp.where(is_first, x, 0) for name, x in grads.items() if name not in self.splits}
+        return grads | jax.lax.psum(whole, TENSOR)
 
     def _stored_sharding(self, name: str | None, shape: tuple[int, ...]) -> NamedSharding:
         if name not in self.splits:
