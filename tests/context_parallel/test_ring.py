@@ -154,3 +154,22 @@ def test_the_hopper_kernel_adds_to_one_dq_at_every_step(layout, length, dim, is_
     ):
         check(attend, **operands(1, length, length, 2, 1, dim, jnp.bfloat16), is_causal=is_causal)
     assert {call.args[-1] for call in calls.call_args_list} == starts
+
+
+@pytest.mark.exhaustive
+def test_one_dq_gathers_the_pieces_of_both_kinds_on_four_ranks():
+    """The ranks play in turn, since the interpreter cannot run so many at once."""
+    from pallas_kernels.hopper import bwd
+    from tests.kernels.interpreter import interpreted_hopper
+
+    arrays = benchmark.draw(benchmark.Options(tokens=1024, heads=1, kv_heads=1, dim=64, ranks=4))
+    with (
+        interpreted_hopper(detect_races=False),
+        mock.patch("pallas_kernels.hopper.SHORT_ROWS", 0),  # which makes the backward atomic
+        mock.patch.object(bwd, "backward_into", wraps=bwd.backward_into) as calls,
+    ):
+        assert (
+            max(benchmark.errors(arrays, benchmark.shards_of(arrays, 4)).values())
+            < jnp.finfo(jnp.bfloat16).eps
+        )
+    assert [call.args[-1] for call in calls.call_args_list] == [0, 0, 128]
