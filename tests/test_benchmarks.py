@@ -80,7 +80,7 @@ def test_each_entrant_runs_each_of_its_cases_once_in_about_twenty_processes():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_job_that_crashes_or_hangs_loses_only_its_own_results():
     good = Contender("case", "good", False, 0.0, functools.partial(Timing, 1.0, {}))
     fatal = Contender("case", "fatal", False, 0.0, functools.partial(os._exit, 1))

@@ -180,7 +180,7 @@ def sharded_program():
     return absent_gpu.compile_program(function, *shapes).as_text()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_whole_program_compiles_and_gathers_nothing_from_sharded_inputs():
     with absent_gpu.process_for("A100") as run:
         text = run(sharded_program)

@@ -135,7 +135,7 @@ def test_pages_spill_a_few_words_at_most_and_need_little_memory(on_t4, dim, page
     assert temporary_bytes < 2**28
 
 
-@slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("gpu", [gpu for gpu in absent_gpu.GPUS if gpu != "T4"])
 def test_the_greediest_call_compiles_for_newer_cards_in_bfloat16(gpu):
     with absent_gpu.process_for(gpu) as run:
