@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+from pathlib import Path
 from unittest import mock
 
 sys.path.append(os.path.join(sys.prefix, "cuda-plugin"))  # see .ci/cuda-plugin
@@ -36,6 +37,14 @@ def _own_cache_folder(tmp_path_factory):
     models = os.environ.get("HF_HOME", os.path.join(cache, "huggingface"))  # these would move with it
     with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")), HF_HOME=models):
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _within_the_limit_on_mappings():
+    """Each compiled program maps memory, and past Linux's 65,530 mappings XLA crashes."""
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
