@@ -153,7 +153,7 @@ def _other_ways(run: Footprint, devices: int, room: float) -> Iterator[Footprint
     if (source := run.subject.source) is None:
         return
     lora = config.lora if config.lora.rank else LoRAConfig(rank=16)
-    adapted = replace(config, lora=lora, optimizer=replace(config.optimizer, name="adamw"))
+    adapted = replace(config, lora=lora, matmul_dtype=None, optimizer=replace(config.optimizer, name="adamw"))
     smaller = [] if config.quantize else [adapted, replace(adapted, quantize="int8")]
     for changed in (*smaller, replace(adapted, quantize="int4")):
         if changed == config:

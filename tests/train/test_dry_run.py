@@ -108,6 +108,13 @@ def test_the_flags_that_it_finds_are_the_least_that_fit(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.exhaustive
+def test_the_lora_that_it_suggests_goes_without_fp8_products(config_of_8b):
+    config_of_8b.write_text(json.dumps(SHAPE_8B | {"num_hidden_layers": 4}))
+    text = dry_run(f"--init-from {config_of_8b} --card L4 --matmul-dtype fp8")
+    assert re.search(r"It would fit with: --matmul-dtype None .*--lora\.rank 16", text)
+
+
 def test_the_peaks_outside_the_step():
     def sizes(run):
         return device_bytes(run.learner.trained), device_bytes(run.state.weights), run.start, run.sample
