@@ -14,6 +14,7 @@ from pallas_kernels.triton import toolchain
 
 from .cards import GIB, Cards, choose_cards, planning_for
 from .config import LoRAConfig, TrainConfig, flat_settings
+from .distributed.mesh import divisors
 from .frozen import FrozenBase
 from .job import attention_plan
 from .memory import Footprint, Subject, device_bytes
@@ -100,7 +101,7 @@ def _leanest(run: Footprint, devices: int, room: float) -> Footprint | None:
     """With every saving on, and layers or sequences split over the fewest devices with which it fits."""
     config = replace(run.config, remat=True, fsdp=run.config.fsdp or devices > 1, sample_tokens=0)
     tensor, context = config.tensor_parallel, config.context_parallel
-    splits = (pair for n in _divisors(devices) for pair in ((n * tensor, context), (tensor, n * context)))
+    splits = (pair for n in divisors(devices) for pair in ((n * tensor, context), (tensor, n * context)))
     for pair in dict.fromkeys(splits):
         split = replace(config, tensor_parallel=pair[0], context_parallel=pair[1])
         if not _accumulations(run, split, devices):  # FSDP takes all devices, which the batch may not
@@ -136,7 +137,7 @@ def _in_parts(run: Footprint, config: TrainConfig, devices: int, room: float) ->
 def _accumulations(run: Footprint, config: TrainConfig, devices: int) -> list[Footprint]:
     """`config` with each number of parts that the trainer takes, and that leaves no more devices idle."""
     runs = []
-    for parts in _divisors(config.batch_size):
+    for parts in divisors(config.batch_size):
         with contextlib.suppress(InputError):
             runs.append(run.subject.footprint(replace(config, accumulation_steps=parts), devices))
     return [x for x in runs if x.mesh.size >= run.mesh.size]
@@ -173,7 +174,3 @@ def _advice(asked: TrainConfig, found: Footprint, room: float) -> str:
     changed = {key.replace("_", "-"): value for key, value in now.items() if value != before[key]}
     flags = (f"--{key}" if value is True else f"--{key} {value}" for key, value in changed.items())
     return f"{' '.join(flags)} (a peak of {max(found.peak, sample) / GIB:.2f} GiB)"
-
-
-def _divisors(number: int) -> list[int]:
-    return [size for size in range(1, number + 1) if number % size == 0]

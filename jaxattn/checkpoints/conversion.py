@@ -234,7 +234,7 @@ def plan_conversion(
     elif dtype == jnp.float16:
         report = check_fp16(source, keep_float32=keep_float32, progress=progress)
         parts = report.float32_parts
-    if isinstance(source, Adapted) and any(x.updates and x.was_quantised for x in source.weights.values()):
+    if isinstance(source, Adapted) and source.adapts_quantised_weights:
         if not merge:
             adapter, source = source.adapter, dataclasses.replace(source.frozen, warnings=source.warnings)
         elif quantize is None:

@@ -44,7 +44,7 @@ def plan_export(source: Source, dtype: str = "auto", progress: Progress = no_pro
     if any(weight.was_quantised for weight in source.weights.values()):
         weights = {name: dataclasses.replace(x, packed=None) for name, x in source.weights.items()}
         warning = "The quantised weights are written dequantised: they keep their error, and take full size."
-        if any(weight.updates and weight.was_quantised for weight in weights.values()):
+        if source.adapts_quantised_weights:
             warning += " Quantising them again would undo the adapter; `convert --quantize` keeps it."
         source = dataclasses.replace(source, weights=weights, warnings=(*source.warnings, warning))
     if dtype != "auto":

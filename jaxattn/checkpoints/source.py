@@ -141,6 +141,10 @@ class Source:
     def packed(self) -> dict[str, Packed]:
         return {name: weight.packed for name, weight in self.weights.items() if weight.packed}
 
+    @property
+    def adapts_quantised_weights(self) -> bool:
+        return any(weight.updates and weight.was_quantised for weight in self.weights.values())
+
     def tokenizer_files(self) -> dict[str, Path]:
         """By name, each from the first folder that has it."""
         places = itertools.product(TOKENIZER_FILES, reversed(self.folders))

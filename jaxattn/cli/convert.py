@@ -61,7 +61,7 @@ def main(argv: list[str]) -> None:
     say(reporting.describe_source(source))
     say(f"Dtype: {dtype.name} ({reason}).")
     # `perplexity` keeps such an adapter apart, so only the written model shows what merging it costs.
-    is_apart = any(weight.updates and weight.was_quantised for weight in source.weights.values())
+    is_apart = source.adapts_quantised_weights
     if arguments.perplexity is not None and is_apart:
         say("With the adapter beside its quantised base:")
         _perplexity(arguments, arguments.source, ("base", "config"))

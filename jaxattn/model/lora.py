@@ -13,6 +13,7 @@ from jaxtyping import Array
 from jaxattn.model.gpt import GPT
 from jaxattn.model.layers import DeferredBias, Linear
 from jaxattn.model.quantized import QuantizedLinear
+from jaxattn.model.weights import named_modules
 
 
 class Target(NamedTuple):
@@ -83,7 +84,7 @@ def with_lora(model: GPT, targets: Iterable[Target], rank: int, scale: float) ->
     by_layer: dict[str, list[Target]] = {}
     for target in targets:
         by_layer.setdefault(target.layer, []).append(target)
-    modules = {".".join(map(str, path)): module for path, module in nnx.iter_modules(model)}
+    modules = named_modules(model)
     for layer, own in by_layer.items():
         owner, _, attribute = layer.rpartition(".")
         base = getattr(modules[owner], attribute)

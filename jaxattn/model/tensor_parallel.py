@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jaxtyping import Array, Float
 
@@ -23,7 +22,7 @@ from jaxattn.model.layers import TENSOR, Embedding
 from jaxattn.model.lora import LoRALinear
 from jaxattn.model.quantized import QuantizedLinear
 from jaxattn.model.splits import Split, check_shards, dense_mlp, plan_splits, token_tables
-from jaxattn.model.weights import abstract_model, map_weights
+from jaxattn.model.weights import abstract_model, map_weights, named_modules
 
 
 def own_shard(model: GPT, weights: Mapping[str, Split]) -> GPT:
@@ -47,9 +46,9 @@ def own_shard(model: GPT, weights: Mapping[str, Split]) -> GPT:
             layer.is_row_parallel = True
             if isinstance(layer, QuantizedLinear):
                 layer.group = min(layer.group, layer.coded.matrix.shape[1])
-    for path, module in nnx.iter_modules(model):
+    for path, module in named_modules(model).items():
         for name, factors in module.lora.items() if isinstance(module, LoRALinear) else ():
-            if ".".join(map(str, (*path, "lora", name, "b"))) in weights:
+            if f"{path}.lora.{name}.b" in weights:
                 factors.first_row //= shards
     return model
 
@@ -121,7 +120,7 @@ class TensorParallelGPT(GPT):
 
     def _refuse_replaced_layers(self) -> None:
         """A user's module would take a shard for the whole layer, and add its bias once for each."""
-        modules = {".".join(map(str, path)): module for path, module in nnx.iter_modules(self)}
+        modules = named_modules(self)
         for layer in (name.rpartition(".")[0] for name, _ in self.splits):
             if not type(modules.get(layer)).__module__.startswith("jaxattn."):
                 raise InputError(

@@ -41,6 +41,11 @@ def named_weights(model: nnx.Module | nnx.State[Any, Any]) -> dict[str, Any]:
     return {name: variable.get_value() for name, variable in _variables(model).items()}
 
 
+def named_modules(model: nnx.Module) -> dict[str, nnx.Module]:
+    """Return its modules under the names with which their weights' names start."""
+    return {".".join(map(str, path)): module for path, module in nnx.iter_modules(model)}
+
+
 def with_weights[M: nnx.Module | nnx.State[Any, Any]](model: M, weights: Mapping[str, Any]) -> M:
     """Return a copy of `model` that holds `weights`: the inverse of `named_weights`."""
     model = nnx.clone(model)

@@ -11,11 +11,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxattn.ops.dispatch import asks_for_xla, kernel_hardware
-from pallas_kernels.common.contract import Hardware
+from pallas_kernels.common.contract import FP8, Hardware
 from pallas_kernels.common.varying import vary_together
 from pallas_kernels.matmul.quantized import Quantized, turing_plan
-
-FP8 = jnp.float8_e4m3fn
 
 
 class _Form(NamedTuple):

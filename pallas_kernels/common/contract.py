@@ -20,7 +20,7 @@ from pallas_kernels.common.mods import Program
 _SHARED_MEMORY_KIB = {(0, 0): 48, (7, 0): 64, (8, 0): 163, (8, 6): 99, (9, 0): 227, (11, 0): 99}
 
 LEAST_PAGE = 16
-FP8 = jnp.float8_e4m3fn  # which pages may have, beside a query of any dtype
+FP8 = jnp.float8_e4m3fn  # of quantised weights, and of pages beside a query of any dtype
 
 
 @dataclasses.dataclass(frozen=True)

@@ -69,7 +69,7 @@ def _data_size(config: TrainConfig, devices: int, processes: int) -> int:
             inner = f" in {groups} groups of {tensor}" if groups < devices else ""
             raise InputError(
                 f"{axis}_parallel is {size}, and {has}{inner}, which is no multiple of that. "
-                f"The nearest that would fit: --{axis}-parallel {_nearest(size, _divisors(groups))}."
+                f"The nearest that would fit: --{axis}-parallel {_nearest(size, divisors(groups))}."
             )
         groups //= size
     if data is not None and (data > groups or (processes > 1 and data < groups)):
@@ -91,7 +91,7 @@ def _check_sequence(config: TrainConfig, devices: int, length: int, heads: int) 
     def splits_heads(size: int) -> bool:
         return strategy != "ulysses" or heads % size == 0
 
-    sizes = _nearest(context, filter(splits_heads, filter(splits_length, _divisors(devices))))
+    sizes = _nearest(context, filter(splits_heads, filter(splits_length, divisors(devices))))
     if not splits_heads(context):
         raise InputError(
             f"The ulysses strategy cannot split {heads} heads over {context} devices. The nearest that would "
@@ -123,7 +123,7 @@ def _largest_divisor(number: int, most: int) -> int:
     return max(size for size in range(1, most + 1) if number % size == 0)
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
