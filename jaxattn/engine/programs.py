@@ -117,6 +117,10 @@ class PagedAttention(AttentionBackend):
         """Where each request has one token, or none."""
         return (self.offsets + 1) * self.requests[0].query_lengths, self.pages[0 if window is None else -1]
 
+    def row_pages(self, window: int | None) -> tuple[Array, Array]:
+        requests = self.requests[0 if window is None else -1]
+        return requests.lengths, requests.page_table
+
     def read(self, query: Heads, keys: Any, values: Any, **options: Any) -> Heads:
         """Attention to pages that already hold the new tokens."""
         requests = self.requests[0 if options["local_window_size"] is None else -1]
@@ -169,7 +173,7 @@ def decode(
     requests = slots, positions + counts, counts, is_long
     ids, backend, tables = _prepare(gpt, cache, newest, rows[:-1], requests, pools, most_chunks=0)
     step = FusedStep(gpt, backend, ids)
-    x, kept = gpt.forward(ids[:, None], positions[:, None], backend, cache=cache.layers, run=step.run_block)
+    x, kept = step.forward(ids[:, None], positions[:, None], backend, cache=cache.layers)
     hidden, raw = step.hidden_and_logits(x)
     cache = Cache([layer.cache for layer in kept], tables)
     return _padded(hidden, budget), cache, *_likeliest(raw, newest, slots, vocab_size)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -101,6 +102,9 @@ class CachedAttention(AttentionBackend):
     def places(self, window: int | None) -> tuple[Array, None]:
         return self.lengths, None
 
+    def row_pages(self, window: int | None) -> tuple[Array, None]:
+        return self.lengths, None
+
     def read(self, query: Heads, keys: Array, values: Array, **options: Any) -> Heads:
         """Attention to a cache that already holds the new tokens."""
         if self.span is None:
@@ -118,10 +122,10 @@ class CachedAttention(AttentionBackend):
 
 
 def run_cached(
-    model: GPT, tokens: Array, positions: Array, cache: KVCache, backend: CachedAttention, **options: Any
+    forward: Callable[..., Any], tokens: Array, positions: Array, cache: KVCache, backend: CachedAttention
 ) -> tuple[Any, KVCache]:
-    """`model.forward`, with the new keys and values in the cache. Its lengths are left to the caller."""
-    x, kept = model.forward(tokens, positions, backend, cache=cache._layers, **options)
+    """`GPT.forward` or its like, with the new keys and values in the cache, but its old lengths."""
+    x, kept = forward(tokens, positions, backend, cache=cache._layers)
     keys, values = _keys_and_values([layer.cache for layer in kept])
     return x, dataclasses.replace(cache, keys=keys, values=values)
 

@@ -3,7 +3,7 @@
 Its fused form is a chain of matrix-vector kernels: four and attention for a block, and one for the head.
 Biases, RoPE, the cache write, activations, residual sums and bfloat16 RMSNorms happen inside those. A
 mixture of experts adds one for its router. They stand in only for what this module recognises completely;
-anything else runs as the plain block.
+anything else runs as the plain block. For a single row, one persistent kernel runs all blocks if it can.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -26,9 +26,11 @@ from jaxattn.model.mlp import MLP
 from jaxattn.model.router import Router
 from jaxattn.model.tensor_parallel import TensorParallelGPT
 from jaxattn.ops import asks_for_xla
+from pallas_kernels import persistent
 from pallas_kernels.matmul.matvec import layers, tiles
 from pallas_kernels.matmul.matvec.layers import Heads, Setting
 from pallas_kernels.matmul.matvec.product import Rows, Weights
+from pallas_kernels.persistent import kernel
 
 _FUSABLE_MODULES = (Block, Attention, MLP, Norm)  # and no subclass; a Linear answers for itself
 
@@ -47,7 +49,7 @@ def decode_token(
     writes = active & (cache.lengths >= 0) & (cache.lengths < cache.keys[0].shape[1])
     backend = CachedAttention(jnp.where(writes, cache.lengths + 1, 0), writes.astype(jnp.int32), span=None)
     step = FusedStep(model, backend, tokens, cache, active)
-    x, cache = run_cached(model, tokens[:, None], cache.lengths[:, None], cache, backend, run=step.run_block)
+    x, cache = run_cached(step.forward, tokens[:, None], cache.lengths[:, None], cache, backend)
     return step.logits(x), cache
 
 
@@ -56,6 +58,9 @@ class StepBackend(Protocol):
 
     def places(self, window: int | None) -> tuple[Array, Array | None]:
         """`Heads.counts` and `Heads.pages`, for a layer with that window."""
+
+    def row_pages(self, window: int | None) -> tuple[Array, Array | None]:
+        """Each row's tokens with the new one, or 0 if it is idle, and its page table if there are pages."""
 
     def read(self, query: Array, keys: Array, values: Array, **options: Any) -> Array: ...
 
@@ -85,6 +90,44 @@ class FusedStep:
         )
         self.readers = [(block.attention_norm, block.attention.qkv) for block in model.blocks]
         self.readers.append((model.final_norm, model.output_layer))
+
+    def forward(self, tokens: Array, positions: Array, backend: Any, *, cache: Any) -> tuple[Any, list[Kept]]:
+        """As `GPT.forward`. `logits` takes its first result."""
+        model, config = self.model, self.model.config
+        if (stack := self._persistent_layers(cache)) is None:
+            return model.forward(tokens, positions, backend, cache=cache, run=self.run_block)
+        rotation = Context.at(config, positions, backend).rotation
+        token = persistent.Token(self.backend.row_pages(None)[0], [x.ravel() for x in rotation or ()])
+        scales, windows = zip(*((x.attention.scale, x.attention.window) for x in model.blocks), strict=True)
+        setting = persistent.Setting(
+            self.setting.hardware, config.norm_eps, config.activation, scales, windows
+        )
+        stream = model.embed(tokens, positions).astype(jnp.float32).ravel()
+        stream, caches = kernel.run_layers(stream, token, stack, setting)
+        return KernelResidual(stream[None]), list(map(Kept, caches))
+
+    def _persistent_layers(self, cache: Any) -> list[persistent.Layer] | None:
+        """The blocks as the persistent kernel takes them, if it does."""
+        model, stack = self.model, []
+        if (
+            self.batch > 1
+            or not all(self.is_fused[:-1])
+            or type(model) is not GPT
+            or model.config.norm != "rms"
+        ):
+            return None
+        for block, (keys, values) in zip(model.blocks, cache, strict=True):
+            attention, mlp = block.attention, block.mlp
+            if not isinstance(mlp, MLP) or jax.tree.leaves(keys)[0].dtype != attention.dtype:
+                return None
+            linears = attention.qkv, attention.output, mlp.up, mlp.down
+            qkv, output, up, down = (persistent.Linear(*_weights(x)[:2]) for x in linears)
+            before, after = (norm and norm.weight[...] for norm in (block.attention_norm, block.mlp_norm))
+            cached = keys, values, self.backend.row_pages(attention.window)[1]
+            stack.append(
+                persistent.Layer(before, qkv, _head_gains(attention), output, after, up, down, *cached)
+            )
+        return stack if persistent.refusal(stack, self.setting.hardware) is None else None
 
     def run_block(
         self, layer: int, block: Block, x: Residual | KernelResidual, context: Context
@@ -125,9 +168,10 @@ class FusedStep:
         if context.rotation is not None:
             cos, sin = (_padded(table[:, 0, 0]) for table in context.rotation)
             heads = heads._replace(rotation=(cos, sin))
-        if attention.query_norm is not None and attention.key_norm is not None:
-            heads = heads._replace(gains=(attention.query_norm.weight[...], attention.key_norm.weight[...]))
-        weights = _weights(attention.qkv, attention.output)
+        heads, weights = (
+            heads._replace(gains=_head_gains(attention)),
+            _weights(attention.qkv, attention.output),
+        )
         query, keys, values = layers.project_heads(normed, weights, heads, cache[0], cache[1], self.setting)
         if is_apart:
             return context.backend.attend(query, keys, values[:, :1], context.cache, **attention.options)
@@ -219,6 +263,11 @@ def _weights(linear: Linear | ExpertLinear, prefetched: Linear | None = None) ->
     known = _known_weights(linear)
     assert known is not None
     return Weights(*known, None if prefetched is None else _weights(prefetched).matrix)
+
+
+def _head_gains(attention: Attention) -> tuple[Array, Array] | None:
+    query, key = attention.query_norm, attention.key_norm
+    return None if query is None or key is None else (query.weight[...], key.weight[...])
 
 
 def _padded(x: Array) -> Array:

@@ -78,7 +78,7 @@ def append_chunk(
     tokens, positions = jnp.where(is_token, tokens, 0), jnp.where(is_token, cache.lengths[:, None] + steps, 0)
     lasts = None if ends is None else ends - 1
     backend = CachedAttention(jnp.where(counts > 0, after["lengths"], 0), counts, span, lasts)
-    x, cache = run_cached(model, tokens, positions, cache, backend)
+    x, cache = run_cached(model.forward, tokens, positions, cache, backend)
     last = jnp.take_along_axis(x.added(), jnp.maximum(counts - 1, 0)[:, None, None], axis=1)
     logits = model.logits(model.normalise(Residual(last)))[:, 0]
     return jnp.where(counts[:, None] > 0, logits, jnp.nan), dataclasses.replace(cache, **after)

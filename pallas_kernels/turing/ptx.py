@@ -58,10 +58,10 @@ def fp8_pair_code(half: int, dtype: DTypeLike) -> str:
     There is a factor with which 480 overflows and 448 does not, and 0 times that product is NaN or 0.
     """
     name = "bf16x2" if dtype == jnp.bfloat16 else "f16x2"
-    finite = widening.pair_code("fp8", dtype).replace("$1", "x")
+    finite = widening.pair_code("fp8", dtype, half)
     factor = int(np.array(140 * 2.0 ** (jnp.finfo(dtype).maxexp - 16), dtype).view(np.uint16)) * 0x10001
     return (
-        f"{{ .reg .b32 x, zero; shr.b32 x, $1, {16 * half}; {finite}"
+        f"{{ .reg .b32 x, zero; {finite}"
         f" mov.b32 x, {factor:#x}; mov.b32 zero, 0;"
         f" fma.rn.{name} x, $0, x, zero; fma.rn.{name} $0, x, zero, $0; }}"
     )

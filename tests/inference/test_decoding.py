@@ -90,10 +90,10 @@ def run(model, *arguments):
 
 
 def kernels(model, batch=1):
-    """How many of the step's products are the kernel's."""
+    """How many of the step's launches are of the matrix-vector kernel or the persistent one."""
     traced = jax.make_jaxpr(lambda *x: token_step(*x))(model, *operands(model, [0] * batch, [True] * batch))
     names = [eqn.params.get("name") for eqn in traced.eqns]
-    return sum(name in ("project_heads", "add_to_stream", "activate", "logits") for name in names)
+    return sum(name in ("project_heads", "add_to_stream", "activate", "logits", "_launch") for name in names)
 
 
 def check(config, dtype, lengths, active, expected_kernels, scheme=None, **options):
@@ -149,12 +149,17 @@ class TestSmall:
         ("scheme", "changes", "expected_kernels"),
         [
             pytest.param("int4", {"num_experts": 8, "expert_width": 128}, 6, marks=pytest.mark.slow),
-            pytest.param("fp8", {"head_dim": 128, "qkv_bias": True}, 5, marks=pytest.mark.exhaustive),
+            pytest.param("fp8", {"head_dim": 128, "qkv_bias": True}, 2, marks=pytest.mark.exhaustive),
         ],
     )
     def test_quantised_layers(self, scheme, changes, expected_kernels):
         config = llama(num_layers=1, vocab_size=64, tie_embeddings=False, **changes)
         check(config, jnp.bfloat16, [5], [True], expected_kernels, scheme)
+
+    @pytest.mark.slow
+    def test_one_row_takes_the_persistent_kernel(self):
+        config = llama(qk_norm=True, sliding_window=4, window_layers=(1,), scale_attention_by_layer=True)
+        check(config, jnp.bfloat16, [9], [True], 2)
 
     @pytest.mark.slow
     def test_gpt2_in_float16_leaves_an_odd_vocabulary_to_xla(self):
@@ -190,7 +195,9 @@ class TestSmall:
 @pytest.mark.parametrize(
     ("name", "dtype", "batch", "expected_kernels"),
     [
-        ("llama-1b", jnp.bfloat16, 1, 9),
+        ("llama-1b", jnp.bfloat16, 1, 2),
+        ("llama-1b", jnp.bfloat16, 2, 9),
+        ("qwen", jnp.float16, 1, 2),
         ("llama-1b", jnp.bfloat16, 16, 9),
         ("qwen", jnp.bfloat16, 3, 9),
         ("gpt2", jnp.float16, 12, 8),
@@ -212,6 +219,7 @@ def test_real_sizes_are_right_and_repeat_their_bits(name, dtype, batch, expected
 @pytest.mark.parametrize(
     ("name", "scheme", "dtype", "batch", "expected_kernels"),
     [
+        ("qwen", "int4", jnp.bfloat16, 1, 2),
         ("qwen", "int4", jnp.bfloat16, 3, 9),
         ("qwen", "fp8", jnp.float16, 16, 9),
         ("smollm2", "int8", jnp.bfloat16, 32, 9),

@@ -24,7 +24,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Literal
 
 from pallas_kernels.common.contract import Hardware
-from tests.kernels import attention_twins, copy_twins, decode_twins, quantized_twins, turing_twins
+from tests.kernels import (
+    attention_twins,
+    copy_twins,
+    decode_twins,
+    quantized_twins,
+    simt_emulator,
+    turing_twins,
+)
 
 # Few multiprocessors, so that even small cases give each program several tiles.
 HARDWARE = Hardware("cpu", "interpreted H100", (9, 0), multiprocessors=2)
@@ -73,6 +80,7 @@ def _interpreted(hardware, detect_races):
         copy_twins.in_place(),
         decode_twins.in_place(),
         quantized_twins.in_place(),
+        simt_emulator.in_place(),
         turing_twins.in_place(),
         plgpu.force_gpu_interpret_mode(params),
     ):

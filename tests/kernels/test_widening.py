@@ -14,13 +14,22 @@ def run(code, source, dtype):
         a, b, c = (np.ascontiguousarray(x).view(dtype).astype(np.float64) for x in words)
         return (a * b + c).astype(dtype).view(np.uint32)
 
+    def permute(a, b, order):
+        """Each nibble of `order` picks a byte, or with its top bit that byte's sign."""
+        picks = [int(order[0]) >> 4 * i & 15 for i in range(4)]
+        found = [(a, b)[pick >> 2 & 1] >> 8 * (pick & 3) & 255 for pick in picks]
+        return sum(
+            (x if pick < 8 else (x >> 7) * 255) << 8 * i
+            for i, (x, pick) in enumerate(zip(found, picks, strict=True))
+        )
+
     instructions = {
         "mov": lambda a: a,
         "shl": np.left_shift,
         "shr": np.right_shift,
         "and": np.bitwise_and,
         "lop3": lambda a, b, c, table: {0xEA: a & b | c}[table[0]],
-        "prmt": lambda a, b, order: {(0, 0x4140): a & 0xFF | (a & 0xFF00) << 8}[b[0], order[0]],
+        "prmt": permute,
         "fma": multiply_add,
     }
     values = {"$1": source.astype(np.uint32)}
@@ -37,8 +46,10 @@ def test_every_code_is_exact(kind, dtype):
     every = np.arange(2**16, dtype=np.uint16)
     if kind in ("int8", "fp8"):
         wanted = every.view(np.int8 if kind == "int8" else jnp.float8_e4m3fn).astype(np.float32)
-        found = run(widening.pair_code(kind, dtype), every, dtype)
-        np.testing.assert_array_equal(found[~np.isnan(wanted)], wanted[~np.isnan(wanted)])
+        for half in (0, 1):
+            source = np.stack([every, every[::-1]][:: -1 if half else 1], 1).view(np.uint32).ravel()
+            found = run(widening.pair_code(kind, dtype, half), source, dtype)
+            np.testing.assert_array_equal(found[~np.isnan(wanted)], wanted[~np.isnan(wanted)])
         return
     elements = np.random.default_rng(0).permutation(every)
     for nibble in range(4):

@@ -24,8 +24,8 @@ def offset(kind: Kind, dtype: DTypeLike) -> float:
     return 2.0 ** jnp.finfo(dtype).nmant if kind == "int4" else 0.0
 
 
-def pair_code(kind: Kind, dtype: DTypeLike, nibble: int = 0) -> str:
-    """PTX from $1 to a pair of floats in $0. $1 has two bytes, or two elements of which `nibble` counts."""
+def pair_code(kind: Kind, dtype: DTypeLike, part: int = 0) -> str:
+    """PTX from $1 to a pair of floats in $0. `part` is a half of four bytes, or a nibble of two elements."""
     info, name = jnp.finfo(dtype), "bf16x2" if dtype == jnp.bfloat16 else "f16x2"
 
     def twice(bits: int) -> str:
@@ -37,21 +37,22 @@ def pair_code(kind: Kind, dtype: DTypeLike, nibble: int = 0) -> str:
     def multiply_add(x: str, factor: float, addend: str) -> str:
         return f"mov.b32 b, {number(factor)}; mov.b32 c, {addend}; fma.rn.{name} $0, {x}, b, c;"
 
-    def small_float(exponent_bits: int, mantissa_bits: int, first: int) -> str:
-        """From the bits of `a` from `first` up. Its subnormals become the wide float's."""
-        sign = first + exponent_bits + mantissa_bits
-        shift, size = info.nmant - mantissa_bits - first, (1 << exponent_bits + mantissa_bits) - 1
-        return (
-            f"shl.b32 b, a, {15 - sign}; and.b32 b, b, {twice(0x8000)};"
-            f"{'shl' if shift >= 0 else 'shr'}.b32 a, a, {abs(shift)};"
-            f"lop3.b32 a, a, {twice(size << info.nmant - mantissa_bits)}, b, 0xEA;"
-        ) + multiply_add("a", 2.0 ** (info.maxexp - 2 ** (exponent_bits - 1)), number(-0.0))
+    def rebias(exponent_bits: int) -> str:
+        """`a` has a small float's sign, exponent and mantissa. Its subnormals become the wide float's."""
+        return multiply_add("a", 2.0 ** (info.maxexp - 2 ** (exponent_bits - 1)), number(-0.0))
 
-    one, spread = number(2.0**info.nmant), "prmt.b32 a, $1, 0, 0x4140;"  # the last bit of `one` counts 1
+    one = number(2.0**info.nmant)  # its last bit counts 1
+    spread = f"prmt.b32 a, $1, 0, {0xB3A2 if part else 0x9180:#x};"  # each byte, and above it its sign
+    shift = info.nmant - 1 - 4 * part
     code = {
-        "int4": f"shr.b32 a, $1, {4 * nibble}; lop3.b32 $0, a, {twice(15)}, {one}, 0xEA;",
-        "fp4": "mov.b32 a, $1;" + small_float(2, 1, 4 * nibble),
-        "fp8": spread + small_float(4, 3, 0),
+        "int4": f"shr.b32 a, $1, {4 * part}; lop3.b32 $0, a, {twice(15)}, {one}, 0xEA;",
+        "fp4": f"shl.b32 b, $1, {12 - 4 * part}; and.b32 b, b, {twice(0x8000)};"
+        + f"{'shl' if shift >= 0 else 'shr'}.b32 a, $1, {abs(shift)};"
+        + f"lop3.b32 a, a, {twice(7 << info.nmant - 1)}, b, 0xEA;"
+        + rebias(2),
+        "fp8": spread
+        + f"shl.b32 a, a, {info.nmant - 3}; and.b32 a, a, {twice(0x8000 | 127 << info.nmant - 3)};"
+        + rebias(4),
         # The low seven bits, less the sign's 128.
         "int8": spread
         + f"lop3.b32 d, a, {twice(127)}, {one}, 0xEA;"
