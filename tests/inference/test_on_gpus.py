@@ -20,7 +20,7 @@ CONFIG = dataclasses.replace(tiny.CONFIG, width=512, num_heads=8, context_length
 SLOTS = 2**20
 
 
-def compile_for_absent_gpu():
+def compile_for_absent_gpu(batch):
     """Return the loop's runtime operations, and the scratch bytes of the loop and of a prompt's chunk."""
     config = dataclasses.replace(CONFIG, num_layers=1, context_length=SLOTS)
     with jax.default_device(None):
@@ -30,9 +30,9 @@ def compile_for_absent_gpu():
     def shapes(*arguments):
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), arguments)
 
-    ids, layers = np.zeros(2, np.int32), (jax.ShapeDtypeStruct((2, SLOTS, 2, 64), "bfloat16"),)
-    cache, rules = jaxattn.KVCache(layers, layers, ids, SLOTS), Request.of(config, [[1]] * 2, 5).rules
-    chunk = prefilling._run_chunk.lower(*shapes(model, np.zeros((2, 64), np.int32), ids, cache), 64).compile()
+    ids, layers = np.zeros(batch, np.int32), (jax.ShapeDtypeStruct((batch, SLOTS, 2, 64), "bfloat16"),)
+    cache, rules = jaxattn.KVCache(layers, layers, ids, SLOTS), Request.of(config, [[1]] * batch, 5).rules
+    chunk = prefilling._run_chunk.lower(*shapes(model, np.zeros((batch, 64), np.int32), ids, cache), 64).compile()
     lowered = loop.run_round.lower(*shapes(model, loop.Rows(ids, ids > 0), cache, rules, ids[0], ids[0]))
     with tempfile.TemporaryDirectory() as folder:
         programs = lowered.compile({"xla_dump_to": folder}), chunk
@@ -41,12 +41,14 @@ def compile_for_absent_gpu():
 
 
 @pytest.mark.slow
-def test_the_whole_loop_is_one_command_buffer_and_nothing_copies_the_cache():
+@pytest.mark.parametrize("batch", [2, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_the_whole_loop_is_one_command_buffer_and_nothing_copies_the_cache(batch):
     with absent_gpu.process_for("H100") as run:
-        operations, scratch_bytes = run(compile_for_absent_gpu)
+        operations, scratch_bytes = run(compile_for_absent_gpu, batch)
     assert re.findall(r"^\d+: (\w+)", operations, re.MULTILINE) == ["kCommandBuffer"]
     assert "kWhile" in operations
-    a_layers_keys = 2 * SLOTS * 2 * 64 * 2
+    assert batch > 1 or operations.count(": kCustomCall") == 2  # all blocks, and the head
+    a_layers_keys = batch * SLOTS * 2 * 64 * 2
     assert max(scratch_bytes) < a_layers_keys / 10
 
 
