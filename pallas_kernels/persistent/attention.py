@@ -8,7 +8,7 @@ first step's loads start before the wait for the projection. The next product's 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from pallas_kernels.common.masking import Index, divide
 from pallas_kernels.mosaic.fragments import LOG2E, NO_LOGIT
 from pallas_kernels.persistent import MOST_GROUP, WARP_KEYS, Layer, memory, simt
 from pallas_kernels.persistent.grid import THREADS, WARPS, Grid, across_lanes, position, reciprocal
-from pallas_kernels.persistent.memory import VECTOR, Array
+from pallas_kernels.persistent.memory import VECTOR, Array, Tagged
 from pallas_kernels.persistent.products import loop, total
 from pallas_kernels.persistent.simt import LANES, Scalar
 
@@ -46,7 +46,7 @@ class Softmax(NamedTuple):
 class Attention:
     layer: Layer  # of `Array`s
     rotation: Sequence[Array]  # cos and sin, or nothing
-    projected: Array
+    projected: Tagged
     parts: Array  # [splits, heads x size]: each split's output
     lses: Array  # [splits, heads], in log2 units
     shared: Index
@@ -69,17 +69,17 @@ class Attention:
         self.steps = divide(self.all_steps + (most - 1), most)  # of a split
         self.splits = lax.div(self.all_steps + self.steps - 1, self.steps)
 
-    def run(self, grid: Grid, wait: Callable[[], None]) -> None:
+    def run(self, grid: Grid) -> None:
         count = self.splits * self.kv_heads
 
         def attend(round_: Index, _: None) -> None:
             item = grid.rank + round_ * grid.size
             split = divide(item, self.kv_heads)
-            self.attend(item - split * self.kv_heads, split, item < count, wait)
+            self.attend(item - split * self.kv_heads, split, item < count)
 
         loop(0, lax.div(count + grid.size - 1, grid.size), attend, None)
 
-    def attend(self, kv_head: Index, split: Index, exists: Scalar, wait: Callable[[], None]) -> None:
+    def attend(self, kv_head: Index, split: Index, exists: Scalar) -> None:
         (warp, r, q), layer, size = position(), self.layer, self.size
         first = self.origin + split * self.steps * STEP + warp * WARP_KEYS
         steps = jnp.clip(self.all_steps - split * self.steps, 0, self.steps)
@@ -101,7 +101,7 @@ class Attention:
 
         slot, following = (self.slot(key, key < stop) for key in (first, first + STEP))
         held = [fetch(which, first, slot) for which in (0, 1)]
-        self.stage(kv_head, exists & (split == 0) & (self.length > 0), wait)
+        self.stage(kv_head, exists & (split == 0) & (self.length > 0))
         place = self.query(r) + q * VECTOR
         query = [x for i in lanes[0][3] for x in simt.load(place + i, VECTOR, r < self.group)]
 
@@ -131,22 +131,19 @@ class Attention:
         """A warp's sums, and after them its maximum and denominator. One more has the new value and logit."""
         return self.query(MOST_GROUP) + (warp * self.group + head) * (4 * self.size + 64)
 
-    def stage(self, kv_head: Index, appends: Scalar, wait: Callable[[], None]) -> None:
+    def stage(self, kv_head: Index, appends: Scalar) -> None:
         """A warp prepares a query, and attends to the new key. A lane has the same dims of both halves."""
         (warp, _, _), layer, size = position(), self.layer, self.size
         count = size // 2 // LANES
         dims = [(simt.thread() & LANES - 1) * count + half for half in (0, size // 2)]
-
-        def read(array: Array, first: Index = 0) -> list[Scalar]:
-            return [x for dim in dims for x in array.read(first + dim, count)]
-
         rotation = [table.read(dims[0], count) for table in self.rotation]
-        gains = [read(gain) for gain in layer.head_gains or ()]
+        gains = [[x for dim in dims for x in gain.read(dim, count)] for gain in layer.head_gains or ()]
         slot = self.slot(self.newest, appends)
-        wait()
+        simt.sync(THREADS)  # all are done with the shared memory
         query_head = kv_head * self.group + jnp.minimum(warp, self.group - 1)
         heads = query_head, self.heads + kv_head, self.heads + self.kv_heads + kv_head
-        vectors = [read(self.projected, head * size) for head in heads]
+        halves = self.projected.read([head * size + dim for head in heads for dim in dims], count)
+        vectors = [first + second for first, second in zip(halves[::2], halves[1::2], strict=True)]
         for i, gain in enumerate(gains):
             factor = lax.rsqrt(across_lanes(total(x * x for x in vectors[i])) * (1 / size) + self.eps)
             vectors[i] = [x * factor * g for x, g in zip(vectors[i], gain, strict=True)]

@@ -48,14 +48,12 @@ class Grid(NamedTuple):
         """The start and end of this program's part of so many."""
         return lax.div(self.rank * count, self.size), lax.div((self.rank + 1) * count, self.size)
 
-    def finish(self) -> None:
-        """Ends this program's part of a phase."""
+    def barrier(self, earlier: Index) -> None:
+        """For the consumers of all programs, which have passed so many before."""
+        counter, is_first = self.control.start() + CONTROL_BYTES // 2, simt.thread() == 0
         simt.sync(THREADS)
-        simt.publish(self.control.start() + CONTROL_BYTES // 2, simt.thread() == 0)
-
-    def wait(self, phases: Index) -> None:
-        """Until all programs have finished so many. A program waits in each phase before it finishes that."""
-        simt.poll(self.control.start() + CONTROL_BYTES // 2, phases * self.size, simt.thread() == 0)
+        simt.publish(counter, is_first)
+        simt.poll(counter, (earlier + 1) * self.size, is_first)
         simt.sync(THREADS)
 
 

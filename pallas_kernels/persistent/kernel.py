@@ -2,8 +2,8 @@
 
 Between two kernels the memory idles. Here a program stays on each multiprocessor, and its producer warp
 fetches weights in the order of their use, whatever the two consumer warpgroups are waiting for. Those take a
-layer in five phases, with a barrier for the grid after each: the projection, attention, its output, and the
-MLP's two products. The vectors that phases hand on lie in one workspace, which stays in L2.
+layer in five phases: the projection, attention, its output, and the MLP's two products. Each needs all of the
+one before, and gets it from a workspace that stays in L2: as a `Tagged` vector, or after a barrier.
 """
 
 import dataclasses
@@ -25,13 +25,12 @@ from pallas_kernels.matmul.quantized import Quantized
 from pallas_kernels.persistent import Layer, Setting, Token, attention, memory, products, simt
 from pallas_kernels.persistent.attention import Attention
 from pallas_kernels.persistent.grid import CONTROL_BYTES, THREADS, WARPS, Grid, across_lanes, position
-from pallas_kernels.persistent.memory import POINTER, VECTOR, Array
+from pallas_kernels.persistent.memory import POINTER, VECTOR, Array, Tagged
 from pallas_kernels.persistent.products import HALF, Product, Ring, loop, total
 from pallas_kernels.persistent.simt import WARPGROUP, Scalar
 
 SHARED_BYTES = 227 * 1024 - 1024  # Mosaic keeps a little
 MOST_ARRAYS = 500  # before CUDA 12.1, a kernel's arguments had 4 KiB
-PHASES = 5
 _F32 = jnp.dtype(jnp.float32)
 
 
@@ -92,7 +91,9 @@ class _Kernel:
 
     def __call__(self, stream: jax.Array, token: Token) -> tuple[jax.Array, Any]:
         first = self.offsets[1] // 4
-        workspace = jnp.pad(stream, (first, self.offsets[-1] // 4 - first - self.width))
+        workspace = jnp.pad(
+            (stream.view(jnp.int32) & -2).view(_F32), (first, self.offsets[-1] // 4 - first - self.width)
+        )
         read = token, [layer._replace(keys=None, values=None) for layer in self.layers]
         written = workspace, [(layer.keys, layer.values) for layer in self.layers]
         workspace, caches = simt.launch(self.body, read, written, self.programs, 3, SHARED_BYTES)
@@ -134,17 +135,14 @@ class _Kernel:
 
         def produce() -> None:
             def fetch(number: Index, turn: Index) -> Index:
-                qkv, *rest = layer_at(number)[1]
-                turn = qkv.fetch(turn, -1)
-                mark = turn + ring.stages
-                return functools.reduce(lambda turn, product: product.fetch(turn, mark), rest, turn)
+                return functools.reduce(lambda turn, product: product.fetch(turn), layer_at(number)[1], turn)
 
-            simt.set_registers(56, more=False)
+            simt.set_registers(40, more=False)
             warp = simt.shuffle(position()[0], 0)  # so that ptxas knows that its lanes agree
             loop(0, jnp.where(warp == WARPS, count, 0), fetch, np.int32(0))
 
         def consume() -> None:
-            simt.set_registers(224, more=True)
+            simt.set_registers(232, more=True)
             consumer = _Consumer(self.setting, grid, vectors, token.rotation, x, sums)
             [length] = simt.load(token.length.start(), 4)
             loop(0, count, lambda i, turn: consumer.run(i, *layer_at(i), length, turn), np.int32(0))
@@ -165,49 +163,39 @@ class _Consumer:
         self, number: Index, layer: Layer, own: list[Product], constants: Index, length: Index, turn: Index
     ) -> Index:
         (qkv, output, up, down), vectors, grid = own, self.vectors, self.grid
-        waits = [functools.partial(grid.wait, number * PHASES + phase) for phase in range(PHASES)]
+        # A layer takes the stream with a tag of 0. At first the workspace holds zeros.
+        before, between = (Tagged(vectors.stream, tag) for tag in (0, 1))
+        projected = Tagged(vectors.projected, (number + 1) & 1)
 
         def multiply(product: Product, epilogue: products.Epilogue, turn: Index) -> Index:
-            turn = product.multiply(self.x, self.sums, epilogue, turn)
-            grid.finish()
-            return turn
+            return product.multiply(self.x, self.sums, epilogue, turn)
 
-        self.normalise(layer.attention_gain, waits[0])
-        turn = multiply(qkv, lambda i, exists: lambda y: vectors.projected.write(i, [y], exists), turn)
+        self.normalise(before, layer.attention_gain)
+        turn = multiply(qkv, lambda i, exists: lambda y: projected.write(i, y, exists), turn)
 
         window, scale = simt.load(constants, POINTER)
-        operands = (
-            layer,
-            self.rotation,
-            vectors.projected,
-            vectors.parts,
-            vectors.lses,
-            self.x,
-            length,
-            window,
-        )
+        operands = layer, self.rotation, projected, vectors.parts, vectors.lses, self.x, length, window
         heads = Attention(*operands, simt.floats([scale], _F32)[0], self.setting.eps)
-        heads.run(grid, waits[1])
-        grid.finish()
+        heads.run(grid)
+        grid.barrier(2 * number)
 
-        waits[2]()
         heads.merge_splits(self.x)
-        turn = multiply(output, self.add_to_stream, turn)
+        turn = multiply(output, functools.partial(_add_to, between), turn)
 
-        self.normalise(layer.mlp_gain, waits[3])
+        self.normalise(between, layer.mlp_gain)
         turn = multiply(up, functools.partial(self.activate, up.gated), turn)
+        grid.barrier(2 * number + 1)
 
-        waits[4]()
         self.load_inner()
-        return multiply(down, self.add_to_stream, turn)
+        return multiply(down, functools.partial(_add_to, before), turn)
 
-    def normalise(self, gain: Array, wait: Callable[[], None]) -> None:
+    def normalise(self, source: Tagged, gain: Array) -> None:
         """Makes the input from the stream. Every program does all of it."""
         [width], thread = gain.shape, simt.thread()
         own = [(first + 4 * thread, first + 4 * thread < width) for first in range(0, width, 4 * THREADS)]
         gains = [gain.read(i, 4, exists) for i, exists in own]
-        wait()
-        stream = [self.vectors.stream.read(i, 4, exists) for i, exists in own]
+        simt.sync(THREADS)  # all are done with the sums
+        stream = source.read([i for i, _ in own], 4)
         squares = across_lanes(total(x * x for four in stream for x in four))
         memory.write(self.sums + 4 * position()[0], _F32, [squares], thread & 31 == 0)
         simt.sync(THREADS)
@@ -223,10 +211,6 @@ class _Consumer:
         for first, words in zip(firsts, found, strict=True):
             simt.store(self.x + byte + first, VECTOR, words, first + byte < size)
 
-    def add_to_stream(self, output: Index, exists: Scalar) -> Callable[[Scalar], None]:
-        [before] = self.vectors.stream.read(output, 1, exists)
-        return lambda update: self.vectors.stream.write(output, [before + update], exists)
-
     def activate(self, gated: bool, output: Index, exists: Scalar) -> Callable[[Scalar], None]:
         def finish(y: Scalar) -> None:
             result, wanted, thread = ACTIVATIONS[self.setting.activation](y).value, exists, simt.thread()
@@ -235,6 +219,12 @@ class _Consumer:
             self.vectors.inner.write(output, [result], wanted)
 
         return finish
+
+
+def _add_to(stream: Tagged, output: Index, exists: Scalar) -> Callable[[Scalar], None]:
+    """The same thread wrote the version before."""
+    [before] = stream.array.read(output, 1, exists)
+    return lambda update: stream.write(output, before + update, exists)
 
 
 def _in_table(tree: Any, row: Index) -> Any:

@@ -21,7 +21,7 @@ from pallas_kernels.matmul.quantized import Quantized, widening
 from pallas_kernels.persistent import BLOCK, PIECE, Linear, memory, piece_columns, simt
 from pallas_kernels.persistent.grid import THREADS, WARPS, Grid, across_lanes, position
 from pallas_kernels.persistent.memory import VECTOR, Array
-from pallas_kernels.persistent.simt import LANES, Pointer, Scalar
+from pallas_kernels.persistent.simt import LANES, Scalar
 
 PIECES = 4 * WARPS  # of a line
 LINE = PIECES * PIECE
@@ -30,8 +30,6 @@ HALF = BLOCK // 2
 RUN = THREADS // BLOCK  # blocks that are finished together, a row a thread
 SUMS_BYTES = 4 * WARPS * THREADS
 PARTS = 4  # of a stage's rows, each with a barrier of its own
-IN_FLIGHT = 6  # parts
-PREFETCH = 0
 
 # Takes a thread's output, and whether it has one. It starts its loads, and returns what takes the sum.
 type Epilogue = Callable[[Index, Scalar], Callable[[Scalar], None]]
@@ -62,15 +60,6 @@ class Ring:
         freed, *filled = (rows + (self.stage_bytes - 8 * i) for i in range(1, PARTS + 2))
         return Stage(rows, filled, freed, lap & 1)
 
-    def pace(self, turn: Index, part: int) -> None:
-        """Waits until few enough bytes are under way.
-
-        More would only queue up, and each barrier for the grid takes as long as that queue does to drain.
-        """
-        back, part = divmod(part - IN_FLIGHT, PARTS)
-        earlier = self.stage(turn + (self.stages + back))  # a lap later, so that the first turns need no wait
-        simt.wait(earlier.filled[part], earlier.parity ^ 1)
-
     def scale(self, stage: Stage, piece: Index, row: Index, dtype: Any) -> Index:
         return stage.rows + BLOCK * PITCH + (piece * BLOCK + row) * dtype.itemsize
 
@@ -100,28 +89,25 @@ class Product:
             return block * BLOCK + row
         return block * HALF + (row & HALF - 1) + (row >> 3) * (self.outputs // 2)
 
-    def fetch(self, turn: Index, mark: Index) -> Index:
-        """The producer's part. It needs no input, so it runs as far ahead as the ring allows."""
+    def fetch(self, turn: Index) -> Index:
+        """The producer's part. It needs no input, so it runs as far ahead as the ring allows.
+
+        One stage's bytes are under way at a time, which keeps the memory busy. More would only queue up,
+        and delay what the programs tell each other.
+        """
         lane, ring, start = simt.thread() - THREADS, self.ring, self.stored.start()
 
-        def place(block: Index, line: Index, row: Index) -> tuple[Pointer, Index]:
-            source = start.at(self.row(block, row), self.pieces * PIECE).at(line, LINE)
-            return source, jnp.minimum(self.pieces * PIECE - line * LINE, LINE)
-
         def fetch_line(block: Index, line: Index, turn: Index) -> Index:
-            stage = ring.stage(turn)
-            for ahead in range(0, PREFETCH, 2):
-                index = line + ahead + (lane >> 4)
-                further = divide(index, self.lines)
-                wanted = (turn == mark) & (block + further < self.end)
-                simt.prefetch(*place(block + further, index - further * self.lines, lane & 15), wanted)
+            # `last` is a lap ahead of the one before, so that the first turn has nothing to wait for.
+            stage, last = ring.stage(turn), ring.stage(turn + (ring.stages - 1))
+            size = jnp.minimum(self.pieces * PIECE - line * LINE, LINE)
             simt.wait(stage.freed, stage.parity ^ 1)
             if self.quantized:
                 self.fetch_factors(self.quantized, stage, block, line)
             for part, filled in enumerate(stage.filled):
                 row = part * (BLOCK // PARTS) + (lane >> 3)
-                source, size = place(block, line, row)
-                ring.pace(turn, part)
+                source = start.at(self.row(block, row), self.pieces * PIECE).at(line, LINE)
+                simt.wait(last.filled[part], last.parity ^ 1)
                 simt.arrive(filled, lane == 0, BLOCK // PARTS * size)
                 simt.copy_line(stage.rows + row * PITCH, source, size, filled, lane & 7 == 0)
             if ring.scale_bytes:

@@ -1,6 +1,6 @@
 """The kernel's instructions. Its code is that of one thread: every value is a JAX scalar.
 
-A word is an int32 of any meaning. Loops and branches must be the same for a whole warpgroup; what only some
+A word is an int32 of any meaning. Loops and branches must be the same for a whole warp; what only some
 threads do is `wanted`. tests/kernels/simt_emulator.py runs these functions on a CPU.
 """
 
@@ -25,7 +25,6 @@ type Scalar = Any
 type Place = Pointer | Index  # in global memory, or an address in shared memory
 
 LANES, WARPGROUP = 32, 128
-EVICT_FIRST = True
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 _INT, _FLOAT = jnp.int32, jnp.float32
 
@@ -108,12 +107,11 @@ def advance(low: Scalar, high: Scalar, index: Index, stride: int) -> list[Scalar
 
 
 def load(place: Place, size: int, wanted: Scalar = True) -> list[Scalar]:
-    """The words of 1 to 16 bytes, or 0. Global memory is read from L2, which is coherent."""
+    """The words of 1 to 16 bytes, or 0. In global memory, all programs agree on each word's history."""
     count = -(-size // 4)
     space, start, address, operands = _addressed(place, count + 1)
     start += "".join(f"mov.b32 ${i}, 0;" for i in range(count))
-    cache = ".cg" * (space == "global")
-    code = f"@${count} ld.{space}{cache}{_type(size)} {_list(0, count)}, {address};"
+    code = f"@${count} ld.{space}{_type(size)} {_list(0, count)}, {address};"
     return _ptx(start + code, [jnp.bool(wanted), *operands], [_INT] * count)
 
 
@@ -160,6 +158,10 @@ def shuffle(x: Scalar, lane: Index) -> Scalar:
     return _ptx("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", [x, lane], [x.dtype])[0]
 
 
+def any_lane(condition: Scalar) -> Scalar:
+    return _ptx("vote.sync.any.pred $0, $1, -1;", [condition], [jnp.bool])[0]
+
+
 def mma(sums: Sequence[Scalar], left: Sequence[Scalar], right: Sequence[Scalar], dtype: DTypeLike) -> Any:
     """A warp's [16, 8] `sums` plus [16, 16] times [16, 8].
 
@@ -197,18 +199,10 @@ def wait(barrier: Index, parity: Index) -> None:
 def copy_line(target: Index, source: Pointer, size: Index, barrier: Index, wanted: Scalar) -> None:
     """By TMA, of bytes that are read only once."""
     _, code, address, operands = _addressed(source, 4)
-    copy = "@$3 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-    if EVICT_FIRST:
-        code += ".reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"
-        code += f"{copy}.L2::cache_hint [$0], {address}, $1, [$2], once;"
-    else:
-        code += f"{copy} [$0], {address}, $1, [$2];"
+    code += ".reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"
+    code += "@$3 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+    code += f" [$0], {address}, $1, [$2], once;"
     _ptx(code, [target, size, barrier, wanted, *operands])
-
-
-def prefetch(source: Pointer, size: Index, wanted: Scalar) -> None:
-    _, start, address, operands = _addressed(source, 2)
-    _ptx(f"{start} @$1 cp.async.bulk.prefetch.L2.global {address}, $0;", [size, wanted, *operands])
 
 
 def copy_piece(target: Index, source: Pointer, size: int, wanted: Scalar) -> None:
@@ -271,7 +265,7 @@ def _inline(code: str, operands: int, results: tuple[Any, ...], pure: bool) -> C
             convergent=not pure,
         )
         return [
-            mgpu.FragmentedArray.splat(x, (), is_signed=True if dtype == _INT else None)
+            mgpu.FragmentedArray.splat(x, (), is_signed=None if dtype == _FLOAT else dtype == _INT)
             for x, dtype in zip(found or (), results, strict=True)
         ]
 
@@ -280,10 +274,10 @@ def _inline(code: str, operands: int, results: tuple[Any, ...], pure: bool) -> C
 
 
 def _addressed(place: Place, first: int) -> tuple[str, str, str, list[Scalar]]:
-    """Its state space, code to run first, its name, and the operands for those, from `$first` on."""
+    """Its order and state space, code to run first, its name, and their operands, from `$first` on."""
     if isinstance(place, Pointer):
         start = f".reg .b64 p; mov.b64 p, {_list(first, 2)};"
-        return "global", start, f"[p + {place.offset}]", [place.low, place.high]
+        return "relaxed.gpu.global", start, f"[p + {place.offset}]", [place.low, place.high]
     return "shared", "", f"[${first}]", [place]
 
 

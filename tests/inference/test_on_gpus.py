@@ -32,7 +32,9 @@ def compile_for_absent_gpu(batch):
 
     ids, layers = np.zeros(batch, np.int32), (jax.ShapeDtypeStruct((batch, SLOTS, 2, 64), "bfloat16"),)
     cache, rules = jaxattn.KVCache(layers, layers, ids, SLOTS), Request.of(config, [[1]] * batch, 5).rules
-    chunk = prefilling._run_chunk.lower(*shapes(model, np.zeros((batch, 64), np.int32), ids, cache), 64).compile()
+    chunk = prefilling._run_chunk.lower(
+        *shapes(model, np.zeros((batch, 64), np.int32), ids, cache), 64
+    ).compile()
     lowered = loop.run_round.lower(*shapes(model, loop.Rows(ids, ids > 0), cache, rules, ids[0], ids[0]))
     with tempfile.TemporaryDirectory() as folder:
         programs = lowered.compile({"xla_dump_to": folder}), chunk

@@ -25,7 +25,7 @@ from pallas_kernels.persistent.simt import Pointer
 INT, FLOAT, LANE = np.int32, np.float32, np.arange(32, dtype=np.int32)
 R, Q = LANE >> 2, LANE & 3
 SHARED_START = 1024
-BLOCKED = object()
+BLOCKED = "blocked"
 
 instruction = Primitive("instruction")
 instruction.multiple_results = True
@@ -132,6 +132,12 @@ class Warp:
     def shuffle(self, x, lane):
         return [lanes(x)[lane & 31]]
 
+    def any_lane(self, condition):
+        """Only a wait for tags asks."""
+        if found := condition.any():
+            yield BLOCKED
+        return [found]
+
     def mma(self, sums, left, right, dtype):
         a = unpacked(left, dtype).reshape(8, 4, 2, 2, 2).transpose(3, 0, 2, 1, 4).reshape(16, 16)
         b = unpacked(right, dtype).reshape(8, 4, 2, 2).transpose(2, 1, 3, 0).reshape(16, 8)
@@ -176,10 +182,6 @@ class Warp:
         self.barrier(barrier).copies.append(self.start_copy(target, source, size, wanted))
         self.barrier(barrier).bytes -= size * wanted.sum()
 
-    def prefetch(self, source, size, wanted):
-        for lane in np.flatnonzero(wanted):
-            self.span(source, int(lanes(size)[lane]), lane == LANE)
-
     def copy_piece(self, target, source, size, wanted):
         self.pieces.append(self.start_copy(target, source, size, wanted))
 
@@ -219,7 +221,7 @@ class Warp:
             if name == "instruction":
                 found = params["call"](self, inputs)
                 found = (yield from found) if inspect.isgenerator(found) else found
-                yield
+                yield params["name"]
             elif name == "jit":
                 found = yield from self.run(params["jaxpr"], *inputs)
             elif name == "cond":
@@ -270,7 +272,7 @@ def twin(name):
             )
 
         results = RESULTS.get(name, lambda *_: [])(*arguments)
-        found = instruction.bind(*(leaves[i] for i in traced), call=call, results=tuple(results))
+        found = instruction.bind(*(leaves[i] for i in traced), name=name, call=call, results=tuple(results))
         return found if name in LISTS else found[0] if found else None
 
     return bind
@@ -283,7 +285,7 @@ LISTS = {
     "words": lambda numbers, dtype: [INT] * (len(numbers) * jnp.dtype(dtype).itemsize // 4),
     "mma": lambda *_: [FLOAT] * 4,
 }
-RESULTS = LISTS | {"shuffle": lambda x, _: [x.dtype]}
+RESULTS = LISTS | {"shuffle": lambda x, _: [x.dtype], "any_lane": lambda _: [np.bool]}
 for _name in (
     "thread",
     "warpgroup",
@@ -309,6 +311,7 @@ def launch(resident, seed, body, read, written, programs, warpgroups, shared_byt
 
     def emulate(*given):
         given, rng = [np.array(x) for x in given], random.Random(seed)
+        idle = 0  # rounds in which no warp got on
         memory, waiting, running = [x.reshape(-1).view(np.uint8) for x in given], programs, {}
         while waiting or running:
             while waiting and len(set(running.values())) < (resident or programs):
@@ -316,17 +319,16 @@ def launch(resident, seed, body, read, written, programs, warpgroups, shared_byt
                 running |= {
                     Warp(program, i).run(jaxpr, INT(SHARED_START)): program for i in range(4 * warpgroups)
                 }
-            moved = False
+            idle += 1
+            assert idle < 100, "deadlock"
             for warp in rng.sample(list(running), len(running)):
                 for _ in range(rng.choice((1, 30, 1000))):
-                    if (state := next(warp, "ended")) is BLOCKED:
-                        break
-                    moved = True
-                    if state == "ended":
+                    if (event := next(warp, "ended")) in ("store", "arrive", "ended"):
+                        idle = 0
+                    if event == "ended":
                         del running[warp]
+                    if event in ("ended", BLOCKED):
                         break
-            stuck = 0 if moved else stuck + 1
-            assert stuck < 3, "deadlock"
         return given[read_only:]
 
     with_any_numbers = np.errstate(all="ignore")(emulate)  # lanes without work compute on anything
