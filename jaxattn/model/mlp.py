@@ -1,5 +1,7 @@
 """The dense MLP."""
 
+from typing import Any
+
 import jax
 from flax import nnx
 
@@ -25,6 +27,9 @@ class MLP(nnx.Module):
     def __call__(self, x: Stream) -> DeferredBias:
         config, implementation = self.config, self.implementation
 
+        if (fused := self._fused(x)) is not None:
+            return fused
+
         def finish(down: Linear, up: DeferredBias) -> DeferredBias:
             inner = ops.activate(
                 *up, config.activation, gated=config.gated_mlp, implementation=implementation
@@ -35,3 +40,11 @@ class MLP(nnx.Module):
         if getattr(self.down, "reads_input_little", False):  # that array is a fifth of a block's memory
             return jax.checkpoint(finish, policy=jax.checkpoint_policies.dots_saveable)(self.down, up)
         return finish(self.down, up)
+
+    def _fused(self, x: Stream) -> DeferredBias | None:
+        up, down = (y.plain_weights() if isinstance(y, Linear) else None for y in (self.up, self.down))
+        if up is None or down is None:
+            return None
+        options: Any = {"gated": self.config.gated_mlp, "implementation": self.implementation}
+        product = ops.fused_mlp(x, *up, down[0], self.config.activation, **options)
+        return None if product is None else DeferredBias(self.down.summed(product), down[1])

@@ -4,6 +4,7 @@ from jaxattn.ops.activation import activate
 from jaxattn.ops.cross_entropy import cross_entropy
 from jaxattn.ops.dispatch import asks_for_xla
 from jaxattn.ops.grouped import Groups, grouped_product
+from jaxattn.ops.mlp import fused_mlp
 from jaxattn.ops.norm import add_and_norm, add_xla, norm_xla
 from jaxattn.ops.quantized import quantized_product
 
@@ -14,6 +15,7 @@ __all__ = [
     "add_xla",
     "asks_for_xla",
     "cross_entropy",
+    "fused_mlp",
     "grouped_product",
     "norm_xla",
     "quantized_product",

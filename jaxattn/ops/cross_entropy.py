@@ -10,13 +10,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import sequential_vmap
 from jax.custom_derivatives import CustomVJPPrimal
 
 from jaxattn.ops.dispatch import pass_hardware
+from jaxattn.ops.mlp import product_hardware
 from pallas_kernels import reductions
+from pallas_kernels.common.contract import Hardware
 from pallas_kernels.common.varying import vary_like, vary_together
 
 # Of logits; their gradient takes as much. With fewer rows, the products no longer fill the card.
+# The fused head writes only the gradient, so it takes twice the rows.
 CHUNK_BYTES = 2 * 2**30
 _FEWEST_ROWS = 128  # of a chunk of gathered rows, which the kernel still takes
 
@@ -100,26 +104,25 @@ def _loss_and_gradients(
 ) -> tuple[jax.Array, Any]:
     rows, vocab = len(hidden), len(head)
     padded_head = jnp.pad(head.astype(hidden.dtype), ((0, -vocab % reductions.THREADS), (0, 0)))
-    chunks = -(-rows * len(padded_head) * hidden.dtype.itemsize // CHUNK_BYTES)
+    fits = setting.shard is None and hidden.dtype == jnp.bfloat16  # float16 lacks the range
+    fused = product_hardware(hidden, padded_head, implementation=setting.implementation) if fits else None
+    chunks = -(-rows * len(padded_head) * hidden.dtype.itemsize // (CHUNK_BYTES * (2 if fused else 1)))
     if setting.sparse:  # each chunk passes over all of the head's gradient
         chunks = max(chunks, min(4 if setting.wants_d_head else 8, rows // _FEWEST_ROWS))
 
     def of_chunk(hidden: jax.Array, targets: jax.Array) -> tuple[Any, Any]:
-        logits = jnp.einsum("rw,vw->rv", hidden, padded_head)
         counted = targets >= 0
-        factors = jnp.where(counted, factor, 0)
-        if setting.shard is not None:
-            losses, d_logits = shard_losses(logits, targets, *setting.shard, own=vocab)
-            d_logits = (d_logits * factors[:, None]).astype(logits.dtype)
-        else:
-            lse, d_logits = _lse_and_gradient(logits, targets, factors, vocab, setting.implementation)
-            chosen = jnp.take_along_axis(logits, jnp.maximum(targets, 0)[:, None], axis=1)[:, 0]
-            # A traced target cannot raise. Outside the vocabulary it gives NaN, never the padding's logit.
-            losses = jnp.where(targets < vocab, lse - chosen.astype(jnp.float32), jnp.nan)
-        d_head = None
+        operands = hidden, padded_head, targets, jnp.where(counted, factor, 0), vocab
+        losses, d_logits, scales = _fused(fused, *operands) if fused else (*_apart(setting, *operands), None)
+
+        def scaled(x: jax.Array) -> jax.Array:
+            return x if scales is None else (x.astype(jnp.float32) * scales[:, None]).astype(hidden.dtype)
+
+        d_hidden = d_head = None
         if setting.wants_d_head:
-            d_head = jnp.einsum("rv,rw->vw", d_logits, hidden, preferred_element_type=jnp.float32)
-        d_hidden = d_logits @ padded_head if setting.wants_d_hidden else None
+            d_head = jnp.einsum("rv,rw->vw", d_logits, scaled(hidden), preferred_element_type=jnp.float32)
+        if setting.wants_d_hidden:
+            d_hidden = scaled(d_logits @ padded_head)
         return (jnp.where(counted, losses, 0).sum(), d_head), d_hidden
 
     def add_chunk(sums: Any, chunk: Any) -> tuple[Any, Any]:
@@ -135,6 +138,36 @@ def _loss_and_gradients(
         loop = _over_counted_rows if setting.sparse else _over_all_rows
         (loss, d_head), d_hidden = loop(add_chunk, zeros, hidden, targets, chunks)
     return factor * loss, (d_hidden, None if d_head is None else d_head[:vocab])
+
+
+def _apart(
+    setting: _Setting, hidden: jax.Array, head: jax.Array, targets: jax.Array, factors: jax.Array, vocab: int
+) -> tuple[jax.Array, jax.Array]:
+    """Each row's loss and the logits' gradient, from a pass over the logits."""
+    logits = jnp.einsum("rw,vw->rv", hidden, head)
+    if setting.shard is not None:
+        losses, d_logits = shard_losses(logits, targets, *setting.shard, own=vocab)
+        return losses, (d_logits * factors[:, None]).astype(logits.dtype)
+    lse, d_logits = _lse_and_gradient(logits, targets, factors, vocab, setting.implementation)
+    chosen = jnp.take_along_axis(logits, jnp.maximum(targets, 0)[:, None], axis=1)[:, 0]
+    # A traced target cannot raise. Outside the vocabulary it gives NaN, never the padding's logit.
+    return jnp.where(targets < vocab, lse - chosen.astype(jnp.float32), jnp.nan), d_logits
+
+
+def _fused(
+    hardware: Hardware, hidden: jax.Array, head: jax.Array, targets: jax.Array, factors: jax.Array, vocab: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The same with no pass, but the gradient's rows lack the scales that come third."""
+    from pallas_kernels.matmul.hopper.head import exponentials  # not every platform has Mosaic GPU
+
+    column = jnp.clip(targets, 0, vocab - 1).astype(jnp.int32)
+    chosen = (hidden.astype(jnp.float32) * head[column].astype(jnp.float32)).sum(1)
+    kernel = sequential_vmap(functools.partial(exponentials, vocab=vocab, hardware=hardware))
+    powers, others, shifts = kernel(hidden, head, column, jnp.where(targets < 0, jnp.inf, chosen))
+    total = jnp.where(targets < 0, 1, others + jnp.exp(chosen - shifts))
+    places = powers.at[jnp.arange(len(hidden), dtype=jnp.int32), column]
+    gradient = places.set(-others.astype(powers.dtype), unique_indices=True, mode="promise_in_bounds")
+    return jnp.where(targets < vocab, jnp.log(total) + (shifts - chosen), jnp.nan), gradient, factors / total
 
 
 def _over_all_rows(add_chunk: Any, sums: Any, hidden: jax.Array, targets: jax.Array, chunks: int) -> Any:

@@ -1,7 +1,4 @@
-"""Grouped products for capability 9.x: persistent, with a producer and two consumer warpgroups.
-
-A step multiplies slabs of 64 x 64: each consumer has one of its own, and they share four. Two programs form a
-cluster, and each reads half of those four for both, unless they are gathered.
+"""Grouped products for capability 9.x, on `matmul.hopper.mainloop`. Rows that are gathered need no cluster.
 
     product   own: 64 columns of the weights       shared: up to 256 rows of one group
     outer     own: 64 columns of one side          shared: 256 columns of the other; a step is 64 rows
@@ -12,7 +9,7 @@ The rows are wgmma's N side, which can be chosen for each tile, so a group is pa
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,17 +21,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.common.contract import Hardware
 from pallas_kernels.common.masking import Index
 from pallas_kernels.common.varying import vary_like
-from pallas_kernels.hopper import copies, pipeline, wgmma
-from pallas_kernels.hopper.memory import Matrices, span, views
-from pallas_kernels.hopper.pipeline import Ring
-from pallas_kernels.hopper.wgmma import SLAB, SLAB_BYTES, Matrix
+from pallas_kernels.hopper import copies, pipeline
+from pallas_kernels.hopper.memory import span
+from pallas_kernels.hopper.wgmma import SLAB, Matrix
 from pallas_kernels.matmul.grouped import Rows, schedule
 from pallas_kernels.matmul.grouped.schedule import TALLEST, UNIT, Schedule, Work
+from pallas_kernels.matmul.hopper.mainloop import OWN, SHARED, SLOTS, MainLoop
 from pallas_kernels.mosaic.refs import Ref
-
-OWN, SHARED, STAGES = 2, TALLEST // SLAB, 4
-SLOTS = 2  # slabs, through which a consumer's results leave
-BOX_BYTES = SLAB * SLAB_BYTES
 
 
 def product(x: Rows, weights: jax.Array, sizes: jax.Array, transposed: bool, hardware: Hardware) -> jax.Array:
@@ -52,11 +45,6 @@ def outer(left: Rows, right: Rows, sizes: jax.Array, hardware: Hardware) -> jax.
     return _launch("grouped_outer", kernel, own, shared, work, shape, 2, hardware)
 
 
-class _Scratch(NamedTuple):
-    ring: Ring
-    staging: Matrices
-
-
 def _launch(
     name: str,
     kernel: Callable[..., "_Kernel"],
@@ -68,18 +56,12 @@ def _launch(
     hardware: Hardware,
 ) -> jax.Array:
     dtype, programs = shared.array.dtype, min(hardware.multiprocessors // cluster, work.most)
-    both = functools.partial(plgpu.ClusterBarrier, collective_axes=("member",))
-    freed: Any = both if cluster > 1 else plgpu.Barrier
-    stages = Matrices.of((STAGES, (OWN + SHARED) * SLAB, SLAB), dtype)
-    ring = Ring(
-        [stages], plgpu.Barrier(num_barriers=STAGES), freed(num_arrivals=OWN, num_barriers=STAGES), None
-    )
-    scratch = _Scratch(ring, Matrices.of((OWN, SLOTS * SLAB, SLAB), dtype))
 
-    def body(operands: Any, out: Ref, scratch: _Scratch) -> None:
-        kernel(*operands, out, *scratch, programs, cluster).run()
+    def body(operands: Any, out: Ref, loop: MainLoop) -> None:
+        kernel(*operands, out, loop, programs).run()
 
     body.__name__ = name
+    scratch = MainLoop.of(dtype, cluster)
     run = pipeline.launch(body, jax.ShapeDtypeStruct(shape, dtype), scratch, programs, OWN + 1, cluster)
     return vary_like(run((own, shared, work)), (own, shared, work))
 
@@ -90,10 +72,8 @@ class _Kernel:
     shared: Any  # `Rows` of refs
     schedule: Schedule
     out: Ref
-    ring: Ring
-    staging: Matrices
+    loop: MainLoop
     programs: int
-    cluster: int
 
     def steps(self, work: Work) -> Index:
         raise NotImplementedError
@@ -112,61 +92,17 @@ class _Kernel:
 
             return self.schedule.for_each(lax.axis_index("program"), self.programs, one)
 
-        def produce() -> None:
-            done = for_each(self.load)
-            for turn in range(STAGES):  # a program must outlive the other's arrivals at its barriers
-                self.ring.claim(done + turn)
-
-        pipeline.specialise((OWN, 224, lambda: for_each(self.compute)), (1, 56, produce))
+        consumers = OWN, 224, lambda: for_each(self.compute)
+        pipeline.specialise(consumers, (1, 56, lambda: self.loop.drain(for_each(self.load))))
 
     def own_column(self, work: Work, slab: Index) -> Index:
-        member = lax.axis_index("member") if self.cluster > 1 else 0
-        return ((work.own * self.cluster + member) * OWN + slab) * SLAB
-
-    def copy(
-        self, turn: Index, array: Ref, corner: Callable[[Index], Any], *, shared: bool, slabs: Index
-    ) -> None:
-        """`corner` gives each slab's place in `array`."""
-        stage, plain = self.ring.stage(turn), views(self.ring.buffers[0].buffer)[1]
-        for slab in copies.own_pieces(SHARED if shared else OWN):
-            target = plain.at[stage, pl.ds((slab + OWN * shared) * SLAB, SLAB)]
-            is_shared = shared and self.cluster > 1
-            copies.copy(array, corner(slab), target, self.ring.filled.at[stage], slab < slabs, is_shared)
-
-    def arrive(self, turn: Index, slabs: Index, *, gathered: bool) -> None:
-        copies.arrive(self.ring.filled.at[self.ring.stage(turn)], slabs * BOX_BYTES, gathered=gathered)
-
-    def sums(
-        self, work: Work, done: Index, width: int, operands: Callable[[Matrix, Index], Any]
-    ) -> jax.Array:
-        """[64, width]. `operands` gives a step's two from its stage."""
-        steps = self.steps(work)
-
-        def multiply(accumulator: Ref) -> jax.Array:
-            @pl.loop(np.int32(0), steps)
-            def _(step: Index) -> None:
-                wgmma.multiply(accumulator, *operands(self.ring.wait(done + step)[0], step))
-                plgpu.wgmma_wait(1)
-                pl.when(step > 0)(lambda: self.ring.free(done + step - 1))
-
-            return accumulator[...]
-
-        total = pl.run_scoped(multiply, plgpu.ACC((SLAB, width), jnp.float32))
-        pl.when(steps > 0)(lambda: self.ring.free(done + steps - 1))
-        return total.astype(self.out.dtype)
+        return self.loop.own_start(work.own, slab)
 
     def store(self, sums: jax.Array, send: Callable[[Ref, int], None], *, transposed: bool) -> None:
         """`send` takes each slab's plain view, and its first column of `sums`."""
-        consumer = lax.axis_index("warpgroup")
         for number, first in enumerate(range(0, sums.shape[1], SLAB)):
-            rows, tile = wgmma.rows_of(number % SLOTS), sums[:, first : first + SLAB]
             plgpu.wait_smem_to_gmem(SLOTS - 1 if number else 0, wait_read_only=True)
-            if transposed:
-                copies.store_transposed(tile, self.staging.at(consumer).rows(number % SLOTS * SLAB))
-            else:
-                views(self.staging.buffer)[0][consumer, rows] = tile
-            plgpu.commit_smem()
-            send(views(self.staging.buffer)[1].at[consumer, rows], first)
+            send(self.loop.stage(number, sums[:, first : first + SLAB], transposed=transposed), first)
             plgpu.commit_smem_to_gmem_group()
 
 
@@ -189,8 +125,8 @@ class _Product(_Kernel):
             def weights(slab: Index) -> tuple[Index, ...]:
                 return work.group, *(k, self.own_column(work, slab))[:: -1 if self.transposed else 1]
 
-            [stage] = self.ring.claim(turn)
-            self.copy(turn, self.own, weights, shared=False, slabs=OWN)
+            [stage] = self.loop.ring.claim(turn)
+            self.loop.copy(turn, self.own, weights, shared=False, slabs=OWN)
             if is_gathered:
                 for first in range(0, min(TALLEST, x.count), SLAB):
                     target = stage.rows(OWN * SLAB + first)
@@ -198,8 +134,10 @@ class _Product(_Kernel):
                         functools.partial(copies.gather, x.array, sources, k, target, first)
                     )
             else:
-                self.copy(turn, x.array, lambda slab: (work.first + slab * SLAB, k), shared=True, slabs=slabs)
-            self.arrive(turn, OWN if is_gathered else OWN + slabs, gathered=is_gathered)
+                self.loop.copy(
+                    turn, x.array, lambda slab: (work.first + slab * SLAB, k), shared=True, slabs=slabs
+                )
+            self.loop.arrive(turn, OWN if is_gathered else OWN + slabs, gathered=is_gathered)
 
     def compute(self, work: Work, done: Index) -> None:
         consumer = lax.axis_index("warpgroup")
@@ -222,7 +160,7 @@ class _Product(_Kernel):
                 weights = stage.rows(consumer * SLAB)
                 return weights if self.transposed else weights.T, stage.rows(OWN * SLAB, height).T
 
-            self.store(self.sums(work, done, height, operands), send, transposed=True)
+            self.store(self.loop.sums(done, self.steps(work), height, operands), send, transposed=True)
 
         for height in range(UNIT, min(TALLEST, self.shared.count + UNIT - 1) + 1, UNIT):
             pl.when(work.rows + (-work.rows & UNIT - 1) == height)(functools.partial(of_height, height))
@@ -245,14 +183,14 @@ class _Outer(_Kernel):
                 None if is_copied else copies.look_up(x.sources, first, left, SLAB)
                 for is_copied, (x, _, _) in zip(by_tma, sides, strict=True)
             ]
-            [stage] = self.ring.claim(turn)
+            [stage] = self.loop.ring.claim(turn)
             for side, (x, column, slabs) in enumerate(sides):
                 if by_tma[side]:
                     corner = functools.partial(lambda start, slab: (first, start + slab * SLAB), column)
-                    self.copy(turn, x.array, corner, shared=bool(side), slabs=slabs)
+                    self.loop.copy(turn, x.array, corner, shared=bool(side), slabs=slabs)
                 else:
                     copies.gather(x.array, rows[side], column, _side_by_side(stage, side * OWN, slabs))
-            self.arrive(turn, OWN * by_tma[0] + SHARED * by_tma[1], gathered=not all(by_tma))
+            self.loop.arrive(turn, OWN * by_tma[0] + SHARED * by_tma[1], gathered=not all(by_tma))
 
         pl.loop(np.int32(0), whole := work.rows >> 6)(functools.partial(load_step, is_whole=True))
         pl.when(whole < self.steps(work))(lambda: load_step(whole, is_whole=False))
@@ -269,7 +207,7 @@ class _Outer(_Kernel):
             box = (span(start, SLAB) for start in starts[:: -1 if self.flipped else 1])
             plgpu.copy_smem_to_gmem(slab, self.out.at[work.group, *box], commit_group=False)
 
-        self.store(self.sums(work, done, TALLEST, operands), send, transposed=self.flipped)
+        self.store(self.loop.sums(done, self.steps(work), TALLEST, operands), send, transposed=self.flipped)
 
 
 def _side_by_side(stage: Matrix, first: Index, slabs: int) -> Matrix:

@@ -1,0 +1,175 @@
+"""A dense product whose epilogue runs between the steps of the next tile.
+
+A consumer rounds its finished sums to 16 bits, which fit in its registers beside the next tile's. After each
+step that it starts, it does a piece of the epilogue. So the tensor cores never wait for one, and the tile
+keeps the size at which they are fastest.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.common.contract import Hardware
+from pallas_kernels.common.masking import Index, divide
+from pallas_kernels.common.varying import vary_like
+from pallas_kernels.hopper import pipeline
+from pallas_kernels.hopper.memory import span
+from pallas_kernels.hopper.wgmma import SLAB, Matrix
+from pallas_kernels.matmul.hopper import TILE
+from pallas_kernels.matmul.hopper.mainloop import OWN, SHARED, SLOTS, MainLoop, Run
+from pallas_kernels.mosaic.refs import Ref
+
+CLUSTER = 2
+BAND = 8  # blocks of the tokens' side, which stay in L2 while the weights pass
+PIECE = 32  # columns, whose epilogue is shorter than a step
+
+# The compiler must neither move a piece's arithmetic past a step, nor unroll steps, which spills registers.
+pinned = lax.optimization_barrier
+
+type Pause = Callable[[], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """A consumer's finished sums: 64 of the own side, by a block of the shared side."""
+
+    sums: jax.Array
+    own: Index  # the first of the 64
+    block: Index
+    loop: MainLoop
+    landed: Ref  # a barrier for each consumer's slot, for an epilogue that reads through them
+    run: Run  # the next tile's steps
+    steps: int
+
+    def for_slabs[State](
+        self,
+        job: Callable[[Index, Sequence[jax.Array], State, Pause], State],
+        state: State,
+        *,
+        pauses: int,
+        together: int = 1,
+    ) -> State:
+        """Calls `job` with a number, that slab of each of `together` parts of the sums, and its state.
+
+        Each call must pause so many times. The next tile's steps are spread over the pauses.
+        """
+        count = SHARED // together
+        each = self.steps // count
+
+        def one(number: Index, carry: Any) -> Any:
+            (slabs, state), bounds = carry, [pl.cdiv(i * each, pauses) for i in range(pauses + 1)]
+
+            def pause() -> None:
+                if (first := bounds.pop(0)) < bounds[0]:
+                    self.run(pinned(number * each + first), number * each + bounds[0])
+
+            state = job(number, slabs[::count], state, pause)
+            assert len(bounds) == 1, "a step would be left out"
+            return slabs[1:] + slabs[:1], state  # registers have no index, so the slabs move
+
+        slabs = [self.sums[:, first : first + SLAB] for first in range(0, TILE, SLAB)]
+        state = lax.fori_loop(np.int32(0), np.int32(count), one, (slabs, state))[1]
+        if count * each < self.steps:
+            self.run(pinned(jnp.int32(count * each)), np.int32(self.steps))
+        return state
+
+    def store(self, slot: Index, slab: jax.Array, out: Ref, column: Index) -> None:
+        """To this tile's own rows. Each store must take the next slot."""
+        plgpu.wait_smem_to_gmem(SLOTS - 1, wait_read_only=True)
+        plgpu.copy_smem_to_gmem(self.loop.stage(slot, slab, transposed=False), box(out, self.own, column))
+
+
+def box(array: Ref, row: Index, column: Index) -> Ref:
+    return array.at[span(row, SLAB), span(column, SLAB)]
+
+
+def product(
+    epilogue: Callable[[Tile, Any, Any], None],
+    own: jax.Array,
+    shared: jax.Array,
+    others: Any,
+    out_type: Any,
+    hardware: Hardware,
+    *,
+    own_is_transposed: bool = False,
+    shared_start: Callable[[Index, Index], Index] = lambda block, slab: block * TILE + slab * SLAB,
+    fetches: int = 1,
+    wanted: jax.Array | None = None,
+) -> Any:
+    """Hands each tile of `own @ shared.T` to `epilogue`, with the refs of `others` and of the results.
+
+    The tokens are the own side, unless that is transposed. `shared_start` gives the first row of a block's
+    slab, and `fetches` is the number of copies for which one of `Tile.landed` waits. Unless it is
+    `wanted`, the launch does nothing.
+    """
+    steps = pl.cdiv(shared.shape[1], SLAB)
+    blocks = pl.cdiv(own.shape[own_is_transposed], TILE), pl.cdiv(len(shared), TILE)
+    order = slice(None, None, -1 if own_is_transposed else 1)
+    tiles, (height, width) = blocks[0] * blocks[1], blocks[order]
+    programs = min(max(hardware.multiprocessors // CLUSTER, 1), tiles)
+
+    def kernel(operands: Any, outputs: Any, scratch: tuple[MainLoop, Ref]) -> None:
+        (own, shared, others, wanted), (loop, landed), program = operands, scratch, lax.axis_index("program")
+        turns = divide(tiles - 1 - program, programs) + 1
+
+        def blocks_of(turn: Index) -> tuple[Index, ...]:
+            """Each band is walked column by column."""
+            top = divide(tile := program + turn * programs, BAND * width) * BAND
+            within, rows = tile - top * width, jnp.minimum(height - top, BAND)
+            across = lax.div(within, rows)
+            return (top + within - across * rows, across)[order]
+
+        def load(turn: Index) -> None:
+            own_block, block = blocks_of(turn)
+
+            @pl.loop(np.int32(0), np.int32(steps))
+            def _(step: Index) -> None:
+                loop.ring.claim(at := turn * steps + step)
+                k = step * SLAB
+                loop.copy(
+                    at, own, lambda i: (loop.own_start(own_block, i), k)[order], shared=False, slabs=OWN
+                )
+                loop.copy(at, shared, lambda i: (shared_start(block, i), k), shared=True, slabs=SHARED)
+                loop.arrive(at, np.int32(OWN + SHARED))
+
+        def produce() -> None:
+            pl.loop(np.int32(0), turns)(load)
+            loop.drain(turns * steps)
+
+        def consume() -> None:
+            consumer = lax.axis_index("warpgroup")
+
+            def factors(stage: Matrix, _: Index) -> tuple[Matrix, Matrix]:
+                left = stage.rows(consumer * SLAB)
+                return left.T if own_is_transposed else left, stage.rows(OWN * SLAB, TILE).T
+
+            def multiply(turn: Index, interleave: Callable[[Run], None]) -> jax.Array:
+                return pinned(loop.sums(turn * steps, steps, TILE, factors, interleave))
+
+            def finish(turn: Index, sums: jax.Array, run: Run, steps: int) -> None:
+                own_block, block = blocks_of(turn)
+                tile = Tile(sums, loop.own_start(own_block, consumer), block, loop, landed, run, steps)
+                epilogue(tile, others, outputs)
+
+            def overlap(turn: Index, sums: jax.Array) -> jax.Array:
+                return multiply(turn, lambda run: finish(turn - 1, sums, run, steps))
+
+            first = multiply(np.int32(0), lambda run: run(pinned(jnp.int32(0)), np.int32(steps)))
+            finish(turns - 1, lax.fori_loop(np.int32(1), turns, overlap, first), lambda *_: None, 0)
+
+        @pl.when(wanted is None or wanted[0] != 0)
+        def _() -> None:
+            pipeline.specialise((OWN, 240, consume), (1, 24, produce))
+
+    kernel.__name__ = epilogue.__name__
+    scratch = MainLoop.of(own.dtype, CLUSTER), plgpu.Barrier(num_arrivals=fetches, num_barriers=OWN * SLOTS)
+    run = pipeline.launch(kernel, (out_type,), scratch, programs, OWN + 1, CLUSTER)
+    flag = None if wanted is None else wanted.astype(jnp.int32)[None]
+    return vary_like(run((own, shared, others, flag))[0], (own, shared))
