@@ -15,7 +15,7 @@ FP8_OPERATIONS = 1450e12
 
 # The first that matches a kernel's name, or the scope that XLA fused it from, gives its kind.
 _PATTERNS = {
-    "matrix products": r"^(nvjet|gemm_fusion|triton_gemm)|cublas|cutlass|xmma",
+    "matrix products": r"^(nvjet|gemm_fusion|triton_gemm|product_and_)|cublas|cutlass|xmma",
     "fp8 casts": r"fp8_cast|fp8_recast",  # with the activations that they apply
     "optimizer": r"/optimizer/",
     "cross-entropy": r"cross_entropy",
@@ -102,8 +102,8 @@ def floors(case: Case) -> dict[str, float]:
         "fp8 casts": 4 * cast / BYTES + activations if case.fp8 else 0,
         "attention": 3.5 * attention_operations(shape, case.length) * tokens / OPERATIONS,
         "norms": norm * (2 * shape.num_layers + 1) * shape.width * tokens / BYTES,
-        "activations": 0 if case.fp8 else activations,
-        "cross-entropy": 2 * 2 * shape.vocab_size * tokens / BYTES,
+        "activations": 0,  # the products' epilogues, as is the loss in bfloat16
+        "cross-entropy": 2 * 2 * shape.vocab_size * tokens / BYTES if case.dtype == "float16" else 0,
         "optimizer": update * matrix_weights(shape) / BYTES,
         "other": 0,
     }

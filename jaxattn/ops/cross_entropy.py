@@ -132,6 +132,8 @@ def _loss_and_gradients(
 
     if chunks == 1:
         (loss, d_head), d_hidden = of_chunk(hidden, targets)
+        # XLA would put the head's gradient off, and keep that of the logits through the backward pass.
+        d_head, d_hidden = lax.optimization_barrier((d_head, d_hidden))
     else:
         d_head = jnp.zeros(padded_head.shape, jnp.float32) if setting.wants_d_head else None
         zeros = vary_like((jnp.zeros((), jnp.float32), d_head), hidden)

@@ -111,8 +111,8 @@ def product(
     """
     steps = pl.cdiv(shared.shape[1], SLAB)
     blocks = pl.cdiv(own.shape[own_is_transposed], TILE), pl.cdiv(len(shared), TILE)
-    order = slice(None, None, -1 if own_is_transposed else 1)
-    tiles, (height, width) = blocks[0] * blocks[1], blocks[order]
+    order = -1 if own_is_transposed else 1
+    tiles, (height, width) = blocks[0] * blocks[1], blocks[::order]
     programs = min(max(hardware.multiprocessors // CLUSTER, 1), tiles)
 
     def kernel(operands: Any, outputs: Any, scratch: tuple[MainLoop, Ref]) -> None:
@@ -124,7 +124,7 @@ def product(
             top = divide(tile := program + turn * programs, BAND * width) * BAND
             within, rows = tile - top * width, jnp.minimum(height - top, BAND)
             across = lax.div(within, rows)
-            return (top + within - across * rows, across)[order]
+            return (top + within - across * rows, across)[::order]
 
         def load(turn: Index) -> None:
             own_block, block = blocks_of(turn)
@@ -134,7 +134,7 @@ def product(
                 loop.ring.claim(at := turn * steps + step)
                 k = step * SLAB
                 loop.copy(
-                    at, own, lambda i: (loop.own_start(own_block, i), k)[order], shared=False, slabs=OWN
+                    at, own, lambda i: (loop.own_start(own_block, i), k)[::order], shared=False, slabs=OWN
                 )
                 loop.copy(at, shared, lambda i: (shared_start(block, i), k), shared=True, slabs=SHARED)
                 loop.arrive(at, np.int32(OWN + SHARED))

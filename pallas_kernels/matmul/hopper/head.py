@@ -37,7 +37,7 @@ def exponentials(
     rows, blocks = len(hidden), pl.cdiv(len(head), TILE)
 
     def product_and_cross_entropy(tile: Tile, operands: Any, _: None) -> None:
-        (out, sums, maxima), own = operands[0], pl.ds(tile.own, SLAB)
+        (out, by_tile), own = operands[0], pl.ds(tile.own, SLAB)
         shift, target = (along_rows(fragments.load_per_row(x.at[own]), STRIP) for x in operands[1])
 
         def job(number: Index, slabs: Sequence[jax.Array], state: Any, pause: Pause) -> Any:
@@ -58,8 +58,8 @@ def exponentials(
 
         zeros = fragments.zeros(SLAB, STRIP)
         total, highest = tile.for_slabs(job, (zeros, zeros - math.inf), pauses=SLAB // PIECE)
-        store_directly(sums.at[tile.block, own], total.sum(1))
-        store_directly(maxima.at[tile.block, own], highest.max(1))
+        store_directly(by_tile.at[0, tile.block, own], total.sum(1))
+        store_directly(by_tile.at[1, tile.block, own], highest.max(1))
 
     @jax.jit
     def attempt(results: Any, shifts: jax.Array, wanted: jax.Array) -> Any:
@@ -68,10 +68,9 @@ def exponentials(
         dense.product(product_and_cross_entropy, hidden, head, (refs, by_row), None, hardware, wanted=wanted)
         return [jax.freeze(x) for x in refs]
 
-    by_tile = (blocks, rows + -rows % TILE), jnp.float32
-    empty = [lax.empty(*x) for x in (((rows, len(head)), hidden.dtype), by_tile, by_tile)]
-    results = attempt(empty, shifts, vary_like(jnp.bool(True), shifts))
-    highest = results[2].max(0)[:rows]
+    sums_and_maxima = lax.empty((2, blocks, rows + -rows % TILE), jnp.float32)
+    results = attempt([lax.empty((rows, len(head)), hidden.dtype), sums_and_maxima], shifts, jnp.bool(True))
+    highest = results[1][1].max(0)[:rows]
     is_low = highest > shifts + HIGHEST
-    out, sums, _ = attempt(results, shifts := jnp.where(is_low, highest, shifts), is_low.any())
-    return vary_like((out, sums.sum(0)[:rows], shifts), hidden)
+    out, by_tile = attempt(results, shifts := jnp.where(is_low, highest, shifts), is_low.any())
+    return vary_like((out, by_tile[0].sum(0)[:rows], shifts), hidden)
