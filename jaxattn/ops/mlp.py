@@ -16,6 +16,7 @@ from pallas_kernels.common.varying import vary_together
 from pallas_kernels.matmul.hopper import TILE
 
 LEAST_TILES = 256  # about four for each cluster; with fewer, cuBLAS fills the card better
+_APART = ("tanh", "gelu")  # the card's own tanh has 11 bits, and erf needs more registers than are left
 
 
 class _Form(NamedTuple):
@@ -46,8 +47,8 @@ def fused_mlp(
     """`activate(x @ up.T, bias) @ down.T` in the dtype of `x`, or None where those three do better."""
     hardware = product_hardware(x, down.T, implementation=implementation)
     is_whole = pass_hardware(len(up), x, up, bias, implementation=implementation) is not None
-    # The card's own tanh has 11 bits.
-    if hardware is None or not is_whole or down.shape[1] % TILE or activation == "tanh":
+    has_epilogue = activation not in _APART and not (gated and bias is not None)
+    if hardware is None or not is_whole or not has_epilogue or down.shape[1] % TILE:
         return None
     bias = None if bias is None else bias.astype(jnp.float32)
     operands = vary_together((as_rows(x), up.astype(x.dtype), bias, down.astype(x.dtype)))
@@ -60,22 +61,23 @@ def _forward(
 ) -> Any:
     from pallas_kernels.matmul.hopper import mlp  # not every platform has Mosaic GPU
 
-    inner, saved = sequential_vmap(functools.partial(mlp.forward, **form._asdict(), saves=saves))(x, up, bias)
-    return jnp.einsum("ri,wi->rw", inner, down), (inner, saved)
+    inner, slopes = sequential_vmap(functools.partial(mlp.forward, **form._asdict(), saves=saves))(
+        x, up, bias
+    )
+    return jnp.einsum("ri,wi->rw", inner, down), (inner, slopes)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _backward(form: _Form, operands: Any, inner: jax.Array, saved: jax.Array, d_out: jax.Array) -> Any:
+def _backward(form: _Form, operands: Any, inner: jax.Array, slopes: jax.Array, d_out: jax.Array) -> Any:
     """XLA drops a gradient that nobody wants."""
     from pallas_kernels.matmul.hopper import mlp
 
     x, up, bias, down = operands
     d_down = jnp.einsum("rw,ri->wi", d_out, inner)
-    d_saved, d_bias = sequential_vmap(functools.partial(mlp.backward, **form._asdict()))(
-        d_out, down, saved, bias
-    )
-    d_up = jnp.einsum("ri,rw->iw", d_saved, x)
-    return d_saved @ up, d_up, d_bias, d_down
+    kernel = functools.partial(mlp.backward, hardware=form.hardware, biased=bias is not None)
+    d_product, d_bias = sequential_vmap(kernel)(d_out, down, slopes)
+    d_up = jnp.einsum("ri,rw->iw", d_product, x)
+    return d_product @ up, d_up, d_bias, d_down
 
 
 def _twin(form: _Form, x: jax.Array, up: jax.Array, bias: jax.Array | None, down: jax.Array) -> jax.Array:

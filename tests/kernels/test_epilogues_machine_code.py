@@ -53,8 +53,8 @@ def check(report, *names):
             for case in (
                 (2048, "bfloat16", "silu", True, False),
                 (1600, "float16", "gelu_tanh", False, True),
-                (1024, "float16", "gelu", False, True),
-                (1024, "bfloat16", "quick_gelu", True, True),
+                (1024, "float16", "gelu_tanh", True, False),
+                (1024, "bfloat16", "quick_gelu", False, True),
                 (768, "bfloat16", "relu_squared", False, False),
             )
         ),

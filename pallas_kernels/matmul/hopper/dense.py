@@ -27,13 +27,13 @@ from pallas_kernels.matmul.hopper.mainloop import OWN, SHARED, SLOTS, MainLoop, 
 from pallas_kernels.mosaic.refs import Ref
 
 CLUSTER = 2
-BAND = 8  # blocks of the tokens' side, which stay in L2 while the weights pass
+BAND_BYTES = 16 * 2**20  # of the shorter side, which stay in L2 while the other passes
 PIECE = 32  # columns, whose epilogue is shorter than a step
 
 # The compiler must neither move a piece's arithmetic past a step, nor unroll steps, which spills registers.
 pinned = lax.optimization_barrier
 
-type Pause = Callable[[], None]
+type Pause = Callable[..., None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,13 +66,15 @@ class Tile:
         def one(number: Index, carry: Any) -> Any:
             (slabs, state), bounds = carry, [pl.cdiv(i * each, pauses) for i in range(pauses + 1)]
 
-            def pause() -> None:
-                if (first := bounds.pop(0)) < bounds[0]:
-                    self.run(pinned(number * each + first), number * each + bounds[0])
+            def pause(times: int = 1) -> None:
+                if bounds[0] < bounds[times]:
+                    self.run(pinned(number * each + bounds[0]), number * each + bounds[times])
+                del bounds[:times]
 
             state = job(number, slabs[::count], state, pause)
             assert len(bounds) == 1, "a step would be left out"
-            return slabs[1:] + slabs[:1], state  # registers have no index, so the slabs move
+            # Registers have no index, so the slabs move up in their parts.
+            return [slabs[i + bool((i + 1) % count)] for i in range(SHARED)], state
 
         slabs = [self.sums[:, first : first + SLAB] for first in range(0, TILE, SLAB)]
         state = lax.fori_loop(np.int32(0), np.int32(count), one, (slabs, state))[1]
@@ -80,10 +82,13 @@ class Tile:
             self.run(pinned(jnp.int32(count * each)), np.int32(self.steps))
         return state
 
-    def store(self, slot: Index, slab: jax.Array, out: Ref, column: Index) -> None:
-        """To this tile's own rows. Each store must take the next slot."""
+    def store(
+        self, slot: Index, slab: jax.Array, out: Ref, start: Index, *, transposed: bool = False
+    ) -> None:
+        """`start` is on the shared side. Each store must take the next slot."""
         plgpu.wait_smem_to_gmem(SLOTS - 1, wait_read_only=True)
-        plgpu.copy_smem_to_gmem(self.loop.stage(slot, slab, transposed=False), box(out, self.own, column))
+        target = box(out, start, self.own) if transposed else box(out, self.own, start)
+        plgpu.copy_smem_to_gmem(self.loop.stage(slot, slab, transposed=transposed), target)
 
 
 def box(array: Ref, row: Index, column: Index) -> Ref:
@@ -100,19 +105,16 @@ def product(
     *,
     own_is_transposed: bool = False,
     shared_start: Callable[[Index, Index], Index] = lambda block, slab: block * TILE + slab * SLAB,
-    fetches: int = 1,
     wanted: jax.Array | None = None,
 ) -> Any:
     """Hands each tile of `own @ shared.T` to `epilogue`, with the refs of `others` and of the results.
 
-    The tokens are the own side, unless that is transposed. `shared_start` gives the first row of a block's
-    slab, and `fetches` is the number of copies for which one of `Tile.landed` waits. Unless it is
-    `wanted`, the launch does nothing.
+    `shared_start` gives the first row of a block's slab. Unless it is `wanted`, the launch does nothing.
     """
     steps = pl.cdiv(shared.shape[1], SLAB)
     blocks = pl.cdiv(own.shape[own_is_transposed], TILE), pl.cdiv(len(shared), TILE)
-    order = -1 if own_is_transposed else 1
-    tiles, (height, width) = blocks[0] * blocks[1], blocks[::order]
+    tiles, (height, width) = blocks[0] * blocks[1], sorted(blocks)
+    band = pl.cdiv(height, pl.cdiv(height * TILE * shared.shape[1] * shared.dtype.itemsize, BAND_BYTES))
     programs = min(max(hardware.multiprocessors // CLUSTER, 1), tiles)
 
     def kernel(operands: Any, outputs: Any, scratch: tuple[MainLoop, Ref]) -> None:
@@ -121,10 +123,10 @@ def product(
 
         def blocks_of(turn: Index) -> tuple[Index, ...]:
             """Each band is walked column by column."""
-            top = divide(tile := program + turn * programs, BAND * width) * BAND
-            within, rows = tile - top * width, jnp.minimum(height - top, BAND)
+            top = divide(tile := program + turn * programs, band * width) * band
+            within, rows = tile - top * width, jnp.minimum(height - top, band)
             across = lax.div(within, rows)
-            return (top + within - across * rows, across)[::order]
+            return (top + within - across * rows, across)[:: 1 if blocks[0] == height else -1]
 
         def load(turn: Index) -> None:
             own_block, block = blocks_of(turn)
@@ -132,7 +134,7 @@ def product(
             @pl.loop(np.int32(0), np.int32(steps))
             def _(step: Index) -> None:
                 loop.ring.claim(at := turn * steps + step)
-                k = step * SLAB
+                k, order = step * SLAB, -1 if own_is_transposed else 1
                 loop.copy(
                     at, own, lambda i: (loop.own_start(own_block, i), k)[::order], shared=False, slabs=OWN
                 )
@@ -169,7 +171,7 @@ def product(
             pipeline.specialise((OWN, 240, consume), (1, 24, produce))
 
     kernel.__name__ = epilogue.__name__
-    scratch = MainLoop.of(own.dtype, CLUSTER), plgpu.Barrier(num_arrivals=fetches, num_barriers=OWN * SLOTS)
+    scratch = MainLoop.of(own.dtype, CLUSTER), plgpu.Barrier(num_barriers=OWN * SLOTS)
     run = pipeline.launch(kernel, (out_type,), scratch, programs, OWN + 1, CLUSTER)
     flag = None if wanted is None else wanted.astype(jnp.int32)[None]
     return vary_like(run((own, shared, others, flag))[0], (own, shared))

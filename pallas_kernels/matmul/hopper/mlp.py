@@ -1,8 +1,10 @@
 """An MLP's bias and activation in its up product, and their gradients in the product with `down`.
 
-Both give what a product and `reductions.activation` do. The inner width is a multiple of `TILE`.
+The forward pass saves the activation's slopes in place of its input, so the backward pass only multiplies.
+The inner width is a multiple of `TILE`, and a gated MLP has no bias.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +17,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.common.activations import ACTIVATIONS
 from pallas_kernels.common.contract import Hardware
 from pallas_kernels.common.masking import Index, divide
-from pallas_kernels.hopper import copies
 from pallas_kernels.hopper.wgmma import SLAB
 from pallas_kernels.matmul.hopper import TILE, dense
 from pallas_kernels.matmul.hopper.dense import PIECE, Pause, Tile, box, pinned
@@ -34,105 +35,92 @@ def forward(
     *,
     saves: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
-    """The activation of `x @ up.T + bias`, and if it `saves`, that product.
+    """The activation of `x @ up.T + bias`, and if it `saves`, its slope along each entry of that product.
 
-    If `gated`, a tile has two slabs of gates, and then their values.
+    A gated tile has two slabs of gates, and then their values. Others are transposed, so that a thread needs
+    only two of the bias's entries.
     """
     halves = 1 + gated
-    inner, count, stores = len(up) // halves, SHARED // halves, halves * saves
+    inner, count, stores = len(up) // halves, SHARED // halves, 1 + halves * saves
 
     def start(block: Index, slab: Index) -> Index:
         return (block * count + (slab & count - 1)) * SLAB + divide(slab, count) * inner
 
     def product_and_activation(tile: Tile, bias: Ref, outputs: tuple[Ref, Ref]) -> None:
+        own_bias = None if bias is None else fragments.load_per_row(bias.at[pl.ds(tile.own, SLAB)])
+
+        def results(gate: jax.Array, value: jax.Array | None = None) -> list[jax.Array]:
+            point = ACTIVATIONS[activation](
+                gate if own_bias is None else gate + fragments.along_rows(own_bias, PIECE)
+            )
+            return [*point] if value is None else [point.value * value, point.slope * value, point.value]
+
         def job(number: Index, slabs: Sequence[jax.Array], _: None, pause: Pause) -> None:
-            starts = [start(tile.block, number + half * count) for half in range(halves)]
-            slot, pieces = number * (1 + stores), []
-            for half in range(stores):
-                pause()
-                tile.store(slot + half, slabs[half], outputs[1], starts[half])
+            pieces = []
             for first in range(0, SLAB, PIECE):
-                biases = [] if bias is None else [_load_columns(bias, at + first) for at in starts]
                 pause()
-                wide = [pinned(slab[:, first : first + PIECE]).astype(jnp.float32) for slab in slabs]
-                gate, *value = _added(wide, biases, 1)
-                result = ACTIVATIONS[activation](gate).value
-                pieces.append(pinned((result * value[0] if gated else result).astype(x.dtype)))
-            tile.store(slot + stores, jnp.concatenate(pieces, 1), outputs[0], starts[0])
+                found = results(*(pinned(x[:, first : first + PIECE]).astype(jnp.float32) for x in slabs))
+                pieces.append(pinned([y.astype(x.dtype) for y in found[:stores]]))
+            for i, parts in enumerate(zip(*pieces, strict=True)):
+                if i:
+                    pause()
+                at = start(tile.block, number + (i > 1) * count)
+                tile.store(
+                    number * stores + i, jnp.concatenate(parts, 1), outputs[i > 0], at, transposed=not gated
+                )
 
-        tile.for_slabs(job, None, pauses=stores + SLAB // PIECE, together=halves)
+        tile.for_slabs(job, None, pauses=SLAB // PIECE + stores - 1, together=halves)
 
-    saved = jax.ShapeDtypeStruct((len(x), len(up)), x.dtype) if saves else None
-    out_type = jax.ShapeDtypeStruct((len(x), inner), x.dtype), saved
-    return dense.product(product_and_activation, x, up, bias, out_type, hardware, shared_start=start)
+    slopes = jax.ShapeDtypeStruct((len(x), len(up)), x.dtype) if saves else None
+    out_type, sides = (jax.ShapeDtypeStruct((len(x), inner), x.dtype), slopes), (x, up) if gated else (up, x)
+    return dense.product(product_and_activation, *sides, bias, out_type, hardware, shared_start=start)
 
 
 def backward(
-    d_out: jax.Array,
-    down: jax.Array,
-    saved: jax.Array,
-    bias: jax.Array | None,
-    activation: str,
-    gated: bool,
-    hardware: Hardware,
+    d_out: jax.Array, down: jax.Array, slopes: jax.Array, hardware: Hardware, *, biased: bool
 ) -> tuple[jax.Array, jax.Array | None]:
-    """The gradients of `saved` and, in float32, of `bias`, where the activation's is `d_out @ down`.
+    """The up product's gradient, which is `slopes` times `d_out @ down`, and its float32 column sums.
 
-    The tiles are transposed, so that a thread sums a column by itself. A slab of `saved` comes into a slot,
-    and its gradient leaves from there.
+    The tiles are transposed, so that a thread sums its own columns. A slab of `slopes` comes into a slot,
+    and the gradient leaves from there, while the next comes into the other.
     """
-    halves, inner = 1 + gated, down.shape[1]
+    inner = down.shape[1]
+    halves = slopes.shape[1] // inner
 
-    def product_and_activation_backward(tile: Tile, operands: tuple[Ref, Ref], outputs: Any) -> None:
-        (saved, bias), (d_saved, partial) = operands, outputs
-        starts = [tile.own + half * inner for half in range(halves)]
-        biases = [] if bias is None else [fragments.load_per_row(bias.at[pl.ds(at, SLAB)]) for at in starts]
+    def product_and_activation_backward(tile: Tile, slopes: Ref, outputs: tuple[Ref, Ref]) -> None:
+        def place(array: Ref, turn: Index) -> Ref:
+            row = tile.block * TILE + divide(turn, halves) * SLAB
+            return box(array, row, tile.own + (turn & halves - 1) * inner)
 
-        def job(number: Index, slabs: Sequence[jax.Array], sums: list[jax.Array], pause: Pause) -> Any:
-            row = tile.block * TILE + number * SLAB
-            slots = [tile.loop.slot(number * halves + half) for half in range(halves)]
-            landed = tile.landed.at[lax.axis_index("warpgroup") * SLOTS + (number * halves & SLOTS - 1)]
-            pause()
-            plgpu.wait_smem_to_gmem(SLOTS - halves, wait_read_only=True)
-            for (_, plain), at in zip(slots, starts, strict=True):
-                plgpu.copy_gmem_to_smem(box(saved, row, at), plain, landed)
-            for first in range(0, SLAB, PIECE):
+        def landed(turn: Index) -> Ref:
+            return tile.landed.at[lax.axis_index("warpgroup") * SLOTS + (turn & SLOTS - 1)]
+
+        def fetch(turn: Index, *, pending: int) -> None:
+            plgpu.wait_smem_to_gmem(pending, wait_read_only=True)
+            plgpu.copy_gmem_to_smem(place(slopes, turn), tile.loop.slot(turn)[1], landed(turn))
+
+        def job(number: Index, slabs: Sequence[jax.Array], sums: Any, pause: Pause) -> Any:
+            for turn in (number * halves + half for half in range(halves)):
                 pause()
-                if first == 0:
-                    plgpu.barrier_wait(landed)
-                places = [slot.rows(first, PIECE) for slot, _ in slots]
-                wide = [plgpu.load(x.slab().T, layout=fragments.TILE).astype(jnp.float32) for x in places]
-                gate, *value = _added(wide, biases, 0)
-                d_result = pinned(slabs[0][:, first : first + PIECE]).astype(jnp.float32)
-                point = ACTIVATIONS[activation](gate)
-                gradients = [d_result * point.slope]
-                if gated:
-                    gradients = [gradients[0] * value[0], d_result * point.value]
-                for gradient, place in zip(gradients, places, strict=True):
-                    copies.store_transposed(gradient.astype(d_out.dtype), place)
-                sums = [pinned(x + fragments.strip_sums(y)) for x, y in zip(sums, gradients, strict=False)]
-            plgpu.commit_smem()
-            for (_, plain), at in zip(slots, starts, strict=True):
-                plgpu.copy_smem_to_gmem(plain, box(d_saved, row, at))
+                pl.when(turn + 1 < SHARED * halves)(functools.partial(fetch, turn + 1, pending=0))
+                pause(2)
+                plgpu.barrier_wait(landed(turn))
+                slope = plgpu.load(tile.loop.slot(turn)[0].slab().T, layout=fragments.TILE)
+                gradient = slabs[0] * slope
+                plain = tile.loop.stage(turn, gradient, transposed=True)
+                plgpu.copy_smem_to_gmem(plain, place(outputs[0], turn))
+                if biased:
+                    sums = pinned(sums + fragments.strip_sums(gradient.astype(jnp.float32)))
             return sums
 
-        zeros = [fragments.zeros(SLAB, fragments.STRIP) for _ in biases]
-        for total, at in zip(tile.for_slabs(job, zeros, pauses=1 + SLAB // PIECE), starts, strict=False):
-            store_directly(partial.at[tile.block, pl.ds(at, SLAB)], total.sum(1))
+        fetch(0, pending=SLOTS - 1)
+        sums = tile.for_slabs(
+            job, fragments.zeros(SLAB, fragments.STRIP) if biased else None, pauses=3 * halves
+        )
+        if biased:
+            store_directly(outputs[1].at[tile.block, pl.ds(tile.own, SLAB)], sums.sum(1))
 
-    sums = jax.ShapeDtypeStruct((pl.cdiv(len(saved), TILE), saved.shape[1]), jnp.float32)
-    out_type = jax.ShapeDtypeStruct(saved.shape, saved.dtype), None if bias is None else sums
-    operands = product_and_activation_backward, down, d_out, (saved, bias), out_type, hardware
-    d_saved, partial = dense.product(*operands, own_is_transposed=True, fetches=halves)
-    return d_saved, None if bias is None else partial.sum(0)
-
-
-def _load_columns(bias: Ref, first: Index) -> jax.Array:
-    piece = bias.at[pl.ds(pl.multiple_of(first, PIECE), PIECE)]
-    return plgpu.load(piece, layout=fragments.TILE.reduce(0), optimized=False)
-
-
-def _added(pieces: list[jax.Array], biases: list[jax.Array], axis: int) -> list[jax.Array]:
-    if not biases:
-        return pieces
-    return [x + lax.broadcast_in_dim(bias, x.shape, [axis]) for x, bias in zip(pieces, biases, strict=True)]
+    partial = jax.ShapeDtypeStruct((pl.cdiv(len(slopes), TILE), inner), jnp.float32) if biased else None
+    operands = down, d_out, slopes, (jax.ShapeDtypeStruct(slopes.shape, slopes.dtype), partial), hardware
+    gradient, sums = dense.product(product_and_activation_backward, *operands, own_is_transposed=True)
+    return gradient, sums.sum(0) if biased else None
