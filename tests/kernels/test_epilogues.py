@@ -20,6 +20,7 @@ from tests.kernels.test_fused import (
     exact_cross_entropy,
     exhaustive,
     in_float64,
+    loss_module,
     loss_operands,
     on_gpu,
     with_gradients,
@@ -92,27 +93,28 @@ def test_the_value_alone_and_the_tangent(kernels, gated):
     assert_close((value, tangent), jax.device_get(exact), F16, 2)
 
 
-def loss_and_gradients(function, targets, *operands):
-    return jax.value_and_grad(lambda *x: function(*x, targets), (0, 1))(*operands)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("rows", "vocab", "size"),
+    ("rows", "vocab", "size", "chunks", "sparse"),
     [
-        (11, 300, 1),
-        exhaustive(270, 130, 1),
-        exhaustive(9, 300, 256),
-        on_gpu(3001, 50257, 1),
-        on_gpu(520, 128256, 64),
+        (11, 300, 1, 1, False),
+        exhaustive(270, 130, 1, 1, False),
+        exhaustive(9, 300, 256, 1, False),
+        exhaustive(20, 130, 256, 2, False),
+        exhaustive(20, 130, 1, 2, True),
+        on_gpu(3001, 50257, 1, 1, False),
+        on_gpu(3001, 50257, 1, 3, True),
+        on_gpu(520, 128256, 64, 2, False),
     ],
 )
-def test_cross_entropy(kernels, rows, vocab, size):
-    """At the larger sizes some losses are far beyond what an exponent holds, and others near 0."""
+def test_cross_entropy(kernels, monkeypatch, rows, vocab, size, chunks, sparse):
+    """At the larger sizes some losses are far beyond what an exponent holds, and one is near 0."""
+    monkeypatch.setattr(loss_module, "CHUNK_BYTES", -(-rows * (vocab + -vocab % 128) // chunks))
     (hidden, head), targets = loss_operands(rows, vocab, BF16)
     operands = hidden * size, head
     targets[3] = np.argmax(np.asarray(head) @ np.asarray(hidden[3], F32))
-    loss, gradients = run(functools.partial(loss_and_gradients, ops.cross_entropy, targets), *operands)
+    ours = jax.value_and_grad(lambda *x: ops.cross_entropy(*x, targets, sparse=sparse), (0, 1))
+    loss, gradients = run(ours, *operands)
     exact_loss, exact_gradients = in_float64(exact_cross_entropy(targets), operands, 1.0)
     np.testing.assert_allclose(loss, exact_loss, rtol=1e-6)
     assert_close(gradients, exact_gradients, BF16, 2)
@@ -177,12 +179,14 @@ class OwnLinear(nnx.Module):
         ({"dtype": F32}, False),
         ({"implementation": "xla"}, False),
         ({"mlp_width": 1000}, False),
+        ({"gated_mlp": True}, False),  # with a bias
         ({"down": OwnLinear()}, False),
     ],
     ids=str,
 )
 def test_when_a_model_takes_the_kernels(change, is_fused):
-    config = GPTConfig(num_layers=1, num_heads=4, width=256, mlp_width=change.get("mlp_width", 1024))
+    shape = {"mlp_width": change.get("mlp_width", 1024), "gated_mlp": "gated_mlp" in change}
+    config = GPTConfig(num_layers=1, num_heads=4, width=256, **shape)
     options = {"dtype": change.get("dtype", BF16), "implementation": change.get("implementation")}
     mlp = nnx.eval_shape(lambda: GPT(config, rngs=nnx.Rngs(0), **options)).blocks[0].mlp
     mlp.down = change.get("down", mlp.down)

@@ -21,6 +21,11 @@ EPS = 1e-5
 loss_module = importlib.import_module("jaxattn.ops.cross_entropy")
 
 
+@pytest.fixture(autouse=True)
+def no_epilogues(monkeypatch):
+    monkeypatch.setattr("jaxattn.ops.mlp.LEAST_TILES", 2**31)
+
+
 @pytest.fixture(params=["xla", "pallas"])
 def kernels(request, monkeypatch):
     """Whether the kernels run."""

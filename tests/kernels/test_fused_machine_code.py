@@ -1,6 +1,7 @@
 """The fused passes compile for every card from the T4 up, and keep their rows in registers."""
 
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ Shape = jax.ShapeDtypeStruct
 KERNELS = ["activation_backward", "activation_forward", "cross_entropy", "norm_backward", "norm_forward"]
 
 
+@mock.patch("jaxattn.ops.mlp.LEAST_TILES", 2**31)  # or an H100 would have no pass over the logits
 def report(width, dtype, activation):
     def loss(stream, update, vector, head, targets):
         weights = vector, vector
