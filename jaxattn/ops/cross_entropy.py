@@ -2,6 +2,9 @@
 
 Only a chunk of rows has logits at any time, in the dtype of the product. The vocabulary is padded here, and
 nowhere else, to the multiple that tensor cores and vector loads want.
+
+On Hopper in bfloat16 the product writes the softmax's numerators, and no pass over them follows: each row's
+denominator scales the narrow side of the gradients' products instead.
 """
 
 import functools
@@ -159,7 +162,7 @@ def _apart(
 def _fused(
     hardware: Hardware, hidden: jax.Array, head: jax.Array, targets: jax.Array, factors: jax.Array, vocab: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The same with no pass, but the gradient's rows lack the scales that come third."""
+    """Each row's loss, the logits' gradient but for a scale on each row, and those scales."""
     from pallas_kernels.matmul.hopper.head import exponentials  # not every platform has Mosaic GPU
 
     column = jnp.clip(targets, 0, vocab - 1).astype(jnp.int32)

@@ -58,7 +58,7 @@ class Tile:
     ) -> State:
         """Calls `job` with a number, that slab of each of `together` parts of the sums, and its state.
 
-        Each call must pause so many times. The next tile's steps are spread over the pauses.
+        Each call must use up so many `pauses`. The next tile's steps are spread over the pauses.
         """
         count = SHARED // together
         each = self.steps // count
@@ -130,14 +130,13 @@ def product(
 
         def load(turn: Index) -> None:
             own_block, block = blocks_of(turn)
+            first = loop.own_start(own_block, 0)
 
             @pl.loop(np.int32(0), np.int32(steps))
             def _(step: Index) -> None:
                 loop.ring.claim(at := turn * steps + step)
                 k, order = step * SLAB, -1 if own_is_transposed else 1
-                loop.copy(
-                    at, own, lambda i: (loop.own_start(own_block, i), k)[::order], shared=False, slabs=OWN
-                )
+                loop.copy(at, own, lambda i: (first + i * SLAB, k)[::order], shared=False, slabs=OWN)
                 loop.copy(at, shared, lambda i: (shared_start(block, i), k), shared=True, slabs=SHARED)
                 loop.arrive(at, np.int32(OWN + SHARED))
 

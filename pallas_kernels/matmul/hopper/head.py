@@ -1,7 +1,7 @@
 """The head's product, with the softmax's exponentials as its epilogue.
 
-A tile cannot know its rows' maxima, so the logits are taken from the target's. bfloat16 has the range for
-that, unless a token's loss is huge. A second launch then starts from the maxima; otherwise it does nothing.
+A tile cannot know its rows' maxima, so the caller gives shifts: the targets' logits. bfloat16 has the range
+for that, unless a token's loss is huge. A second launch then shifts by the maxima; otherwise it does nothing.
 """
 
 import math
@@ -24,7 +24,7 @@ from pallas_kernels.mosaic import fragments
 from pallas_kernels.mosaic.fragments import LOG2E, STRIP, along_rows
 from pallas_kernels.mosaic.refs import store_directly
 
-HIGHEST = 40.0  # exponent. Its caller divides by the sums, and needs range for that too.
+HIGHEST = 40.0  # exponent; half of what fits, since the caller divides by the sums
 
 
 def exponentials(

@@ -94,7 +94,10 @@ class MainLoop:
                     plgpu.wgmma_wait(1)
                     pl.when(step > 0)(lambda: self.ring.free(done + step - 1))
 
-            run(np.int32(0), steps) if interleave is None else interleave(run)
+            if interleave is None:
+                run(np.int32(0), steps)
+            else:
+                interleave(run)
             return accumulator[...]
 
         total = pl.run_scoped(multiply, plgpu.ACC((SLAB, width), jnp.float32))

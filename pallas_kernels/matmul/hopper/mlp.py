@@ -41,7 +41,8 @@ def forward(
     only two of the bias's entries.
     """
     halves = 1 + gated
-    inner, count, stores = len(up) // halves, SHARED // halves, 1 + halves * saves
+    inner, count, piece = len(up) // halves, SHARED // halves, PIECE // halves
+    stores = 1 + halves * saves
 
     def start(block: Index, slab: Index) -> Index:
         return (block * count + (slab & count - 1)) * SLAB + divide(slab, count) * inner
@@ -50,26 +51,23 @@ def forward(
         own_bias = None if bias is None else fragments.load_per_row(bias.at[pl.ds(tile.own, SLAB)])
 
         def results(gate: jax.Array, value: jax.Array | None = None) -> list[jax.Array]:
-            point = ACTIVATIONS[activation](
-                gate if own_bias is None else gate + fragments.along_rows(own_bias, PIECE)
-            )
+            gate = gate if own_bias is None else gate + fragments.along_rows(own_bias, piece)
+            point = ACTIVATIONS[activation](gate)
             return [*point] if value is None else [point.value * value, point.slope * value, point.value]
 
         def job(number: Index, slabs: Sequence[jax.Array], _: None, pause: Pause) -> None:
             pieces = []
-            for first in range(0, SLAB, PIECE):
+            for first in range(0, SLAB, piece):
                 pause()
-                found = results(*(pinned(x[:, first : first + PIECE]).astype(jnp.float32) for x in slabs))
+                found = results(*(pinned(x[:, first : first + piece]).astype(jnp.float32) for x in slabs))
                 pieces.append(pinned([y.astype(x.dtype) for y in found[:stores]]))
             for i, parts in enumerate(zip(*pieces, strict=True)):
                 if i:
                     pause()
-                at = start(tile.block, number + (i > 1) * count)
-                tile.store(
-                    number * stores + i, jnp.concatenate(parts, 1), outputs[i > 0], at, transposed=not gated
-                )
+                slab, at = jnp.concatenate(parts, 1), start(tile.block, number + (i > 1) * count)
+                tile.store(number * stores + i, slab, outputs[i > 0], at, transposed=not gated)
 
-        tile.for_slabs(job, None, pauses=SLAB // PIECE + stores - 1, together=halves)
+        tile.for_slabs(job, None, pauses=SLAB // piece + stores - 1, together=halves)
 
     slopes = jax.ShapeDtypeStruct((len(x), len(up)), x.dtype) if saves else None
     out_type, sides = (jax.ShapeDtypeStruct((len(x), inner), x.dtype), slopes), (x, up) if gated else (up, x)
