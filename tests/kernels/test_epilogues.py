@@ -11,6 +11,7 @@ from flax import nnx
 from jaxattn import ops
 from jaxattn.hardware import hardware_with, tracing_for
 from jaxattn.model import GPT, GPTConfig
+from jaxattn.model.layers import Linear
 from jaxattn.ops.activation import ACTIVATIONS
 from tests.kernels.reference import draw
 from tests.kernels.test_fused import (
@@ -181,8 +182,9 @@ class OwnLinear(nnx.Module):
         ({"mlp_width": 1000}, False),
         ({"gated_mlp": True}, False),  # with a bias
         ({"down": OwnLinear()}, False),
+        ({"up": type("Subclass", (Linear,), {})}, False),  # as LoRA's, the quantised and fp8's are
     ],
-    ids=str,
+    ids=lambda x: "".join(x) if isinstance(x, dict) else None,
 )
 def test_when_a_model_takes_the_kernels(change, is_fused):
     shape = {"mlp_width": change.get("mlp_width", 1024), "gated_mlp": "gated_mlp" in change}
@@ -190,6 +192,7 @@ def test_when_a_model_takes_the_kernels(change, is_fused):
     options = {"dtype": change.get("dtype", BF16), "implementation": change.get("implementation")}
     mlp = nnx.eval_shape(lambda: GPT(config, rngs=nnx.Rngs(0), **options)).blocks[0].mlp
     mlp.down = change.get("down", mlp.down)
+    object.__setattr__(mlp.up, "__class__", change.get("up", Linear))
     x = jax.ShapeDtypeStruct((1, change.get("rows", 32768), 256), options["dtype"])
     with tracing_for(hardware_with(change.get("capability", (9, 0)))):
         assert ("product_and_" in str(jax.make_jaxpr(type(mlp).__call__)(mlp, x))) == is_fused

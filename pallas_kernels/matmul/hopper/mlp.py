@@ -112,7 +112,7 @@ def backward(
             return sums
 
         fetch(0, pending=SLOTS - 1)
-        sums = tile.for_slabs(
+        sums: Any = tile.for_slabs(
             job, fragments.zeros(SLAB, fragments.STRIP) if biased else None, pauses=3 * halves
         )
         if biased:
@@ -121,4 +121,4 @@ def backward(
     partial = jax.ShapeDtypeStruct((pl.cdiv(len(slopes), TILE), inner), jnp.float32) if biased else None
     operands = down, d_out, slopes, (jax.ShapeDtypeStruct(slopes.shape, slopes.dtype), partial), hardware
     gradient, sums = dense.product(product_and_activation_backward, *operands, own_is_transposed=True)
-    return gradient, sums.sum(0) if biased else None
+    return gradient, None if sums is None else sums.sum(0)
