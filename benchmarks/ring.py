@@ -26,7 +26,7 @@ from pallas_kernels.common import centring, softmax
 from pallas_kernels.common.contract import Inputs, Masks, Outputs, Upstream
 from pallas_kernels.common.masking import Index
 
-LIMIT = 1.15  # on the slowest rank's time, over an even share of the unsharded time
+LIMIT = 1.08  # on the slowest rank's time, over an even share of the unsharded time
 DTYPE = jnp.bfloat16
 # Bytes a second in one direction, as published: NVLink 4 has 900 GB/s in both, InfiniBand NDR 400 Gb/s.
 LINKS = {8: ("NVLink 4", 450e9), 64: ("InfiniBand NDR", 50e9)}

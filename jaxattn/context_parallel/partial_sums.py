@@ -33,15 +33,15 @@ class Kernels:
         part = dispatch.family(self.family).forward(*self._call(inputs, piece), jnp.float32, False)
         if so_far is None:
             return part
-        earlier = jax.tree.map(lambda x: piece.rows.read(x, _length_axis(x)), so_far)
-        return jax.tree.map(
-            lambda x, new: piece.rows.write(x, new, _length_axis(x)), so_far, merge(earlier, part)
-        )
+        # XLA updates the rows in place only if it cannot see where they start. Else it rewrites all.
+        rows = dataclasses.replace(piece.rows, first=jax.lax.optimization_barrier(piece.rows.first))
+        earlier = jax.tree.map(lambda x: rows.read(x, _length_axis(x)), so_far)
+        return jax.tree.map(lambda x, new: rows.write(x, new, _length_axis(x)), so_far, merge(earlier, part))
 
     def differentiate(self, inputs: Inputs, upstream: Upstream, piece: Piece, sums: Inputs | None) -> Inputs:
         """`sums` with this piece's gradients added. None stands for zeros, before a piece that is all."""
         rows, columns = piece.rows, piece.columns
-        own = _rows_of(upstream, rows)
+        own = rows_of(upstream, rows)
         part = dispatch.family(self.family).backward(*self._call(inputs, piece), own, jnp.float32)
         if sums is None:
             return part
@@ -57,17 +57,12 @@ class Kernels:
         return takes is not None and all(takes(self._call(inputs, x)[2], x.rows.start) for x in pieces)
 
     def differentiate_into(
-        self, inputs: Inputs, upstream: Upstream, piece: Piece, sums: Inputs | None
+        self, inputs: Inputs, upstream: Upstream, piece: Piece, d_query: jax.Array | None
     ) -> Inputs:
-        """`differentiate`, where the kernel itself adds to dQ. That has its layout until `summed_d_query`."""
+        """The kernel itself adds dQ to `d_query`, which has its layout until `summed_d_query`."""
         family: Any = dispatch.family(self.family)
-        operands = *self._call(inputs, piece), _rows_of(upstream, piece.rows)
-        part = family.backward_into(*operands, None if sums is None else sums.query, piece.rows.start)
-        if sums is None:
-            return part
-        return Inputs(
-            part.query, piece.columns.add(sums.key, part.key), piece.columns.add(sums.value, part.value)
-        )
+        operands = *self._call(inputs, piece), rows_of(upstream, piece.rows)
+        return family.backward_into(*operands, d_query, piece.rows.start)
 
     def summed_d_query(self, sums: jax.Array, query: jax.Array, options: Options) -> jax.Array:
         family: Any = dispatch.family(self.family)
@@ -76,7 +71,7 @@ class Kernels:
     def add_mod_gradients(
         self, upstream: Upstream, inputs: Inputs, piece: Piece, sums: dict[str, jax.Array]
     ) -> dict[str, jax.Array]:
-        part = mod_gradients(*piece_operands(inputs, piece), piece.options, _rows_of(upstream, piece.rows))
+        part = mod_gradients(*piece_operands(inputs, piece), piece.options, rows_of(upstream, piece.rows))
         _, scatter = jax.vjp(lambda x: own_operands(x, piece.rows, piece.columns), sums)
         return jax.tree.map(jnp.add, sums, *scatter(part))
 
@@ -99,7 +94,8 @@ def merge(first: Outputs, second: Outputs) -> Outputs:
     total = shares[0] + shares[1]
     weights = [(share / jnp.where(total == 0, 1.0, total)).swapaxes(1, 2)[..., None] for share in shares]
     lse, remainder = softmax.lse_and_remainder(largest, jnp.log(total))
-    out = first.out * weights[0] + second.out * weights[1]
+    # In the other order, XLA for an H100 scales a slice of `first` in a pass of its own.
+    out = second.out * weights[1] + first.out * weights[0]
     return Outputs(out, lse, None, None if first.lse_remainder is None else remainder)
 
 
@@ -123,7 +119,7 @@ def _length_axis(x: jax.Array) -> int:
     return 1 if x.ndim == 4 else 2
 
 
-def _rows_of(upstream: Upstream, rows: Span) -> Upstream:
+def rows_of(upstream: Upstream, rows: Span) -> Upstream:
     own = jax.tree.map(lambda x: rows.read(x, _length_axis(x)), upstream._replace(centre=None))
     return own._replace(centre=upstream.centre)
 

@@ -19,11 +19,13 @@ from jax.typing import DTypeLike
 
 from jaxattn.attention.vjp import Result
 from jaxattn.context_parallel.all_gather import AllGather
+from jaxattn.context_parallel.key_sums import Slot
 from jaxattn.context_parallel.layouts import Shard
 from jaxattn.context_parallel.partial_sums import (
     Kernels,
     no_mod_gradients,
     nothing_seen,
+    rows_of,
     with_delta,
     zeros_like,
 )
@@ -31,6 +33,8 @@ from jaxattn.context_parallel.pieces import Piece, ShardPair
 from jaxattn.context_parallel.ring_buffer import KeyBlock, Pair, RingBuffer
 from pallas_kernels.common.contract import Inputs, Masks, Options, Outputs, Upstream
 from pallas_kernels.common.masking import Index
+
+type Sums = tuple[jax.Array, dict[int, tuple[Slot, ...]]]  # dQ; dK and dV by the number of their keys
 
 
 class Links(Protocol):
@@ -104,7 +108,7 @@ class Ring:
 
         def attend(step: Index, buffer: RingBuffer, state: T) -> T:
             shards = self._shard_pair(inputs, masks, buffer, step)
-            return shards.for_each_piece(lambda *x: work(_with_keys_of(buffer, inputs), *x), state)
+            return shards.for_each_piece(lambda *x: work(_with_keys_of(buffer, inputs.query), *x), state)
 
         def one_step(step: Index, carried: tuple[RingBuffer, T]) -> tuple[RingBuffer, T]:
             buffer, state = carried
@@ -124,29 +128,52 @@ class Ring:
         first = self._shard_pair(inputs, masks, own, 0)
         piece, others = first.own_piece(), first.regular_pieces()
         in_place = piece is not None and bool(others) and kernels.can_add_into(inputs, [piece, *others])
-        differentiate = kernels.differentiate_into if in_place else kernels.differentiate
+        # A backward kernel takes a copy of its rows, so make that once for all steps.
+        cut = {x.rows.length: (x.rows.read(inputs.query), rows_of(upstream, x.rows)) for x in others}
+
+        def operands(buffer: RingBuffer, piece: Piece) -> tuple[Inputs, Upstream]:
+            query, rows = cut.get(piece.rows.length, (inputs.query, upstream))
+            return _with_keys_of(buffer, query), rows
 
         def attend(step: Index, buffer: RingBuffer, d_query: jax.Array) -> Inputs:
-            def work(piece: Piece, sums: Inputs) -> Inputs:
-                return differentiate(_with_keys_of(buffer, inputs), upstream, piece, sums)
+            return self._shard_pair(inputs, masks, buffer, step).for_each_piece(
+                lambda piece, sums: kernels.differentiate(*operands(buffer, piece), piece, sums),
+                zeros_like(inputs)._replace(query=d_query),
+            )
 
-            sums = zeros_like(inputs)._replace(query=d_query)
-            return self._shard_pair(inputs, masks, buffer, step).for_each_piece(work, sums)
+        def one_step(step: Index, carried: tuple[RingBuffer, Sums]) -> tuple[RingBuffer, Sums]:
+            def add_into(piece: Piece, sums: Sums) -> Sums:
+                (d_query, slots), (block, rows) = sums, operands(buffer, piece)
+                part = kernels.differentiate_into(block, rows, piece, d_query)
+                return part.query, slots | {piece.columns.length: (Slot.of(part.key), Slot.of(part.value))}
 
-        def one_step(step: Index, carried: tuple[RingBuffer, jax.Array]) -> tuple[RingBuffer, jax.Array]:
-            buffer, d_query = carried
+            buffer, (d_query, slots) = carried
             arrived = self.links.pass_on(buffer, step)
-            mine = attend(step, buffer, d_query)
             d_key, d_value = arrived.gradients()
-            return RingBuffer.of(arrived.block(), (d_key + mine.key, d_value + mine.value)), mine.query
+            if in_place:
+                slots = {length: (x.expired(), y.expired()) for length, (x, y) in slots.items()}
+                shards = self._shard_pair(inputs, masks, buffer, step)
+                d_query, slots = shards.for_each_piece(add_into, (d_query, slots))
+                for key, value in slots.values():
+                    d_key, d_value = key.added_to(d_key), value.added_to(d_value)
+            else:
+                mine = attend(step, buffer, d_query)
+                d_query, d_key, d_value = mine.query, d_key + mine.key, d_value + mine.value
+            return RingBuffer.of(arrived.block(), (d_key, d_value)), (d_query, slots)
 
         arrived = self.links.pass_on(own, 0)
         if piece is None:
             sums = attend(0, own, zeros_like(inputs.query))
         else:
+            differentiate = kernels.differentiate_into if in_place else kernels.differentiate
             sums = differentiate(inputs, upstream, piece, None)
-        carried = RingBuffer.of(arrived.block(), (sums.key, sums.value)), sums.query
-        buffer, d_query = lax.fori_loop(1, steps, one_step, carried)
+        slots = {  # any contents would do
+            x.columns.length: (Slot.of(x.columns.read(sums.key)), Slot.of(x.columns.read(sums.value)))
+            for x in others
+            if in_place
+        }
+        carried = RingBuffer.of(arrived.block(), (sums.key, sums.value)), (sums.query, slots)
+        buffer, (d_query, _) = lax.fori_loop(1, steps, one_step, carried)
         if in_place:
             d_query = kernels.summed_d_query(d_query, inputs.query, self.options)
         return Inputs(d_query, *self.links.send_home(buffer.gradients(), steps - 1))
@@ -166,7 +193,7 @@ class Ring:
         return min(1 + -(-left // length), self.links.size)
 
 
-def _with_keys_of(buffer: RingBuffer, inputs: Inputs) -> Inputs:
+def _with_keys_of(buffer: RingBuffer, query: jax.Array) -> Inputs:
     """Called inside a piece's branch, so that XLA unpacks only the keys that the piece reads."""
     key, value, _ = buffer.block()
-    return Inputs(inputs.query, key, value)
+    return Inputs(query, key, value)

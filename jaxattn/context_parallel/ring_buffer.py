@@ -1,8 +1,9 @@
 """Packs all that a rank sends in one step into one array.
 
 XLA keeps a single collective in flight, so of several permutes all but one would wait outside the kernel.
-Everything becomes 32-bit words and is joined along the length, which leaves the batch and the heads free
-to be split over other mesh axes.
+Everything is joined along the length, which leaves the batch and the heads free to be split over other mesh
+axes. Beside gradients or segment ids, 16-bit keys and values are paired into 32-bit words. Alone they are
+not, so that a kernel can read them in place.
 """
 
 import dataclasses
@@ -29,7 +30,7 @@ class KeyBlock(NamedTuple):
 class RingBuffer:
     """A block and, in the backward pass, the float32 gradients of a block."""
 
-    words: jax.Array  # uint32 [batch, rows, kv heads, width]: keys and values, gradients, segment ids
+    words: jax.Array  # [batch, rows, kv heads, width]: keys and values, gradients, segment ids
     length: int = dataclasses.field(metadata={"static": True})
     dims: tuple[int, int] = dataclasses.field(metadata={"static": True})  # the key's and the value's
     dtype: Any = dataclasses.field(metadata={"static": True})
@@ -41,9 +42,9 @@ class RingBuffer:
         (batch, length, kv_heads, _), dims = block.key.shape, (block.key.shape[3], block.value.shape[3])
         width = math.gcd(*dims)
         parts = [_stacked(block[:2], width)]
-        if block.key.dtype.itemsize == 2:
+        if block.key.dtype.itemsize == 2 and (gradients or block.segments is not None):
             even = jnp.pad(parts[0], ((0, 0), (0, parts[0].shape[1] % 2), (0, 0), (0, 0)))
-            low, high = jnp.split(even, 2, axis=1)
+            low, high = jnp.split(even.astype(jnp.uint32), 2, axis=1)
             parts = [low | (high << np.uint32(16))]
         if gradients:
             parts.append(_stacked(gradients, width))
@@ -57,7 +58,7 @@ class RingBuffer:
 
     def block(self) -> KeyBlock:
         bits = self.words[:, : self._block_rows]
-        if self.dtype.itemsize == 2:
+        if self.dtype.itemsize < bits.dtype.itemsize:
             bits = jnp.concatenate([x.astype(jnp.uint16) for x in (bits, bits >> np.uint32(16))], axis=1)
         key, value = self._unstacked(bits, self.dtype)
         if not self.has_segments:
@@ -71,7 +72,8 @@ class RingBuffer:
 
     @property
     def _block_rows(self) -> int:
-        return -(-self.length * sum(self.dims) * self.dtype.itemsize // (4 * self.words.shape[3]))
+        row_bytes = self.words.shape[3] * self.words.dtype.itemsize
+        return -(-self.length * sum(self.dims) * self.dtype.itemsize // row_bytes)
 
     def _unstacked(self, bits: jax.Array, dtype: Any) -> Pair:
         """The two arrays that `bits` begins with."""
@@ -92,4 +94,4 @@ def _stacked(arrays: Sequence[jax.Array], width: int) -> jax.Array:
 
 
 def _words(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(x, jnp.uint16 if x.dtype.itemsize == 2 else jnp.uint32).astype(jnp.uint32)
+    return lax.bitcast_convert_type(x, jnp.uint16 if x.dtype.itemsize == 2 else jnp.uint32)

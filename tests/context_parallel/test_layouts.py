@@ -7,6 +7,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxattn
+from jaxattn.context_parallel.key_sums import Slot
 from jaxattn.context_parallel.layouts import gather_zigzag, scatter_zigzag
 from jaxattn.context_parallel.ring_buffer import KeyBlock, RingBuffer
 from tests.context_parallel.sharded import mesh_of
@@ -70,3 +71,15 @@ def test_a_ring_buffer_keeps_every_bit(dtype, dims):
     buffer = jax.jit(RingBuffer.of)(block, gradients)
     opened = jax.jit(lambda buffer: (*buffer.block(), *buffer.gradients()))(buffer)
     assert [np.asarray(x).tobytes() for x in opened] == [x.tobytes() for x in (*block, *gradients)]
+    alone = jax.jit(RingBuffer.of)(block._replace(segments=None))
+    assert [np.asarray(x).tobytes() for x in alone.block()[:2]] == [x.tobytes() for x in block[:2]]
+
+
+@pytest.mark.parametrize(("keys", "length"), [(128, 256), (128, 128), (100, 200)])
+def test_a_slot_adds_to_the_first_keys_until_it_expires(keys, length):
+    sums = np.arange(2 * length * 3 * 16, dtype=np.float32).reshape(2, length, 3, 16)
+    part, want = sums[:, :keys] + 1, sums.copy()
+    want[:, :keys] += part
+    add = jax.jit(Slot.added_to)
+    np.testing.assert_array_equal(add(Slot.of(part), sums), want)
+    np.testing.assert_array_equal(add(Slot.of(part * np.nan).expired(), sums), sums)

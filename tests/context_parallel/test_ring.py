@@ -110,6 +110,25 @@ def test_hidden_blocks_run_no_kernel(kernel_calls, layout, options, counts):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("layout", ["contiguous", "zigzag"])
+def test_a_hidden_step_adds_nothing_from_the_step_before(monkeypatch, layout):
+    """Hopper's interpreter needs each rank to run each step, so the xla family plays its part."""
+    starts = []
+
+    def backward_into(inputs, masks, options, upstream, sums, first_row):
+        starts.append(first_row)
+        part = xla.backward(inputs, masks, options, upstream, jnp.float32)
+        return part if sums is None else part._replace(query=sums.at[:, first_row:].add(part.query))
+
+    monkeypatch.setattr(xla, "can_add_into", lambda *_: True, raising=False)
+    monkeypatch.setattr(xla, "backward_into", backward_into, raising=False)
+    monkeypatch.setattr(xla, "summed_d_query", lambda sums, *_: sums, raising=False)
+    call = operands(1, 56, 56, 2, 1, 8, jnp.float32) | {"key_value_seq_lengths": np.array([17])}
+    check(through_shards(4, "ring", layout), **call, is_causal=True)
+    assert starts
+
+
+@pytest.mark.slow
 def test_the_benchmark_assembles_the_unsharded_result():
     options = benchmark.Options(tokens=64, heads=4, kv_heads=2, dim=16, ranks=4)
     arrays = benchmark.draw(options)
