@@ -32,7 +32,7 @@ from pallas_kernels.matmul.matvec.layers import Heads, Setting
 from pallas_kernels.matmul.matvec.product import Rows, Weights
 from pallas_kernels.persistent import kernel
 
-_FUSABLE_MODULES = (Block, Attention, MLP, Norm)  # and no subclass; a Linear answers for itself
+_FUSABLE_MODULES = (Block, Attention, MLP)  # and no subclass; a Linear answers for itself
 
 _mlp_sublayer = jax.jit(Block.mlp_sublayer)
 
@@ -84,7 +84,7 @@ class FusedStep:
         self.setting = Setting(current_hardware(jax.tree.leaves(model)[0]), model.config.norm_eps)
         allowed = on_one_device and not asks_for_xla(model.implementation) and _knows(model.config)
         self.is_fused = [allowed and self._takes_block(block) for block in model.blocks]
-        head, is_known = model.output_layer, type(model) is GPT and type(model.final_norm) is Norm
+        head, is_known = model.output_layer, type(model) is GPT and self._takes_norm(model.final_norm)
         self.is_fused.append(
             self.is_fused[-1] and is_known and head.bias is None and self._takes(head, model.dtype)
         )
@@ -109,20 +109,18 @@ class FusedStep:
     def _persistent_layers(self, cache: Any) -> list[persistent.Layer] | None:
         """The blocks as the persistent kernel takes them, if it does."""
         model, stack = self.model, []
-        if (
-            self.batch > 1
-            or not all(self.is_fused[:-1])
-            or type(model) is not GPT
-            or model.config.norm != "rms"
-        ):
+        if self.batch > 1 or not all(self.is_fused[:-1]) or type(model) is not GPT:
             return None
         for block, (keys, values) in zip(model.blocks, cache, strict=True):
             attention, mlp = block.attention, block.mlp
             if not isinstance(mlp, MLP) or jax.tree.leaves(keys)[0].dtype != attention.dtype:
                 return None
+            norms = block.attention_norm, block.mlp_norm
+            if mlp.config.activation != model.config.activation or any(x and x.centred for x in norms):
+                return None
             linears = attention.qkv, attention.output, mlp.up, mlp.down
             qkv, output, up, down = (persistent.Linear(*_weights(x)[:2]) for x in linears)
-            before, after = (norm and norm.weight[...] for norm in (block.attention_norm, block.mlp_norm))
+            before, after = (norm and norm.weight[...] for norm in norms)
             cached = keys, values, self.backend.row_pages(attention.window)[1]
             stack.append(
                 persistent.Layer(before, qkv, _head_gains(attention), output, after, up, down, *cached)
@@ -210,10 +208,15 @@ class FusedStep:
         if not _knows(block.attention.config) or (dtype := block.attention.dtype) != block.mlp.dtype:
             return False
         return all(
-            self._takes(module, dtype) if isinstance(module, Linear) else type(module) in _FUSABLE_MODULES
+            type(module) in _FUSABLE_MODULES
+            or (self._takes(module, dtype) if isinstance(module, Linear) else self._takes_norm(module))
             for path, module in nnx.iter_modules(block)
             if type(block.mlp) is not MixtureOfExperts or path[:1] != ("mlp",)
         )
+
+    def _takes_norm(self, norm: object) -> bool:
+        """One that comes from another model may differ from this one's config."""
+        return type(norm) is Norm and norm.eps == self.setting.eps and not norm.unit_offset
 
     def _takes_experts(self, mlp: MixtureOfExperts) -> bool:
         """An expert is read once for each row that chose it, which pays only while few share one."""
