@@ -83,6 +83,7 @@ class FusedStep:
         on_one_device = not isinstance(model, TensorParallelGPT) and _on_one_device(model, tokens, operands)
         self.setting = Setting(current_hardware(jax.tree.leaves(model)[0]), model.config.norm_eps)
         allowed = on_one_device and not asks_for_xla(model.implementation) and _knows(model.config)
+        allowed &= not jax.config.jax_enable_x64  # the kernels count in int32
         self.is_fused = [allowed and self._takes_block(block) for block in model.blocks]
         head, is_known = model.output_layer, type(model) is GPT and self._takes_norm(model.final_norm)
         self.is_fused.append(

@@ -73,3 +73,10 @@ def test_the_engine_s_row_writes_its_own_slot_in_each_pool_and_padding_none(row,
         (_, *exact), (_, *rounded) = (decode(plain(model, x)) for x in (jnp.float32, jnp.bfloat16))
         for ours, theirs, wanted in zip(fused, rounded, exact, strict=True):
             assert np.linalg.norm(ours - wanted) <= 1.5 * np.linalg.norm(theirs - wanted)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_64_bit_mode_takes_the_plain_path(batch):
+    model = random_model(llama(num_layers=1), jnp.bfloat16)
+    with jax.enable_x64():
+        assert kernels(model, batch) == 0
