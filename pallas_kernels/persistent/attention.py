@@ -24,7 +24,7 @@ from pallas_kernels.persistent.products import loop, total
 from pallas_kernels.persistent.simt import LANES, Scalar
 
 STEP = WARPS * WARP_KEYS
-MOST_SPLITS = 16
+MOST_SPLITS = 32
 MERGED = 8  # splits whose loads are under way together
 PANEL = 64  # dims of which a lane has 8 for a value
 _F32, _HIDDEN = jnp.float32, np.float32(-math.inf)
@@ -66,7 +66,9 @@ class Attention:
         self.oldest = jnp.maximum(self.length - self.window, 0)
         self.origin = self.oldest & -WARP_KEYS  # so that a warp's keys lie in one page
         self.all_steps = divide(jnp.maximum(self.newest - self.origin - 1, 0), STEP) + 1
-        self.steps = divide(self.all_steps + (most - 1), most)  # of a split
+        # Merging a split costs time too, so there are many only once each has a few steps.
+        few, many = (divide(self.all_steps + (count - 1), count) for count in (2 * MERGED, most))
+        self.steps = jnp.maximum(jnp.minimum(few, 4), many)  # of a split
         self.splits = lax.div(self.all_steps + self.steps - 1, self.steps)
 
     def run(self, grid: Grid) -> None:

@@ -88,6 +88,7 @@ def test_an_idle_row_writes_nothing():
         LLAMA_1B,
         dataclasses.replace(LLAMA_1B, length=9000, windows=(None, 4096), page_size=16, formats=(FP8,) * 4),
         dataclasses.replace(LLAMA_8B, formats=(INT4,) * 4, length=2500),
+        Case(2048, 11008, 16, 2, 128, length=40000),
         Case(3584, 4736, 28, 4, 128, length=77, dtype=jnp.float16, biases=True, head_norms=True),
     ],
 )
