@@ -55,6 +55,11 @@ class Runs:
 
         name = f"{case}.ours"
         cold = start(name, profile.STEPS * self.profiled)
+        if (
+            not start_is_timed
+        ):  # tuning leaves much of the card's memory held; a start from the cache does not
+            cold.stop()
+            cold = start(name, profile.STEPS * self.profiled)
         cached = start(f"{name}-again", 0) if start_is_timed else None
 
         def measure() -> Result:
