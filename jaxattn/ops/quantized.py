@@ -13,13 +13,13 @@ from jaxtyping import Array, Float
 from jaxattn.ops.dispatch import asks_for_xla, kernel_hardware
 from pallas_kernels.common.contract import FP8, Hardware
 from pallas_kernels.common.varying import vary_together
-from pallas_kernels.matmul.quantized import Quantized, turing_plan
+from pallas_kernels.matmul.quantized import Quantized, hopper_plan, turing_plan
 
 
 class _Form(NamedTuple):
     out_dtype: jnp.dtype
-    kernel: Hardware | None  # where the kernel that unpacks in registers runs
-    in_fp8: bool  # whether x is rounded for the fp8 tensor cores, which goes before the kernel
+    kernel: Hardware | None  # where a kernel that unpacks in registers runs
+    in_fp8: bool  # whether x is rounded for the fp8 tensor cores
 
 
 def quantized_product(
@@ -38,11 +38,12 @@ def quantized_product(
 
 
 def kernel_for(x: Array, rows: int, weights: Quantized, out_dtype: DTypeLike) -> Hardware | None:
-    """The hardware on which the kernel takes `rows` rows like those of `x`, or None if it does not."""
+    """The hardware on which a kernel takes `rows` rows like those of `x`, or None if none does."""
     hardware, *others = (kernel_hardware(a, None) for a in jax.tree.leaves((x, weights)))
     if hardware is None or None in others:
         return None
-    return None if turing_plan.refusal(rows, x.dtype, weights, out_dtype, hardware) else hardware
+    plans = (turing_plan, hopper_plan) if len(weights.shape) == 2 else (turing_plan,)
+    return None if all(a.refusal(rows, x.dtype, weights, out_dtype, hardware) for a in plans) else hardware
 
 
 def widened_for(x: Array, weights: Quantized, dtype: DTypeLike) -> tuple[Array, Array]:
@@ -52,7 +53,7 @@ def widened_for(x: Array, weights: Quantized, dtype: DTypeLike) -> tuple[Array, 
 
 
 def _suits_fp8_cores(x: Array, rows: int, weights: Quantized) -> bool:
-    """Past one tile of rows the kernel is bound by its products, and cuBLASLt needs no widened matrix."""
+    """Past one tile of rows a kernel is bound by its products, which take half as long in fp8."""
     cards = (kernel_hardware(a, None) for a in (x, weights.codes))
     return (
         weights.kind == "fp8"
@@ -66,16 +67,28 @@ def _suits_fp8_cores(x: Array, rows: int, weights: Quantized) -> bool:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _product(x: Array, weights: Quantized, form: _Form) -> Array:
+    rows = math.prod(x.shape[:-1])
+    if form.kernel and not hopper_plan.refusal(rows, x.dtype, weights, form.out_dtype, form.kernel):
+        return _hopper_product(x, weights, form)
     if form.in_fp8:
         return sequential_vmap(functools.partial(_fp8_product, out_dtype=form.out_dtype))(x, weights)
     if form.kernel is not None:
-        return _unpacking_product(x, weights, form.out_dtype, form.kernel)
+        return _turing_product(x, weights, form.out_dtype, form.kernel)
     x, matrix = widened_for(x, weights, x.dtype)
     return jnp.einsum("...i,oi->...o", x, matrix, preferred_element_type=form.out_dtype)
 
 
+@functools.partial(jax.jit, static_argnums=2)
+def _hopper_product(x: Array, weights: Quantized, form: _Form) -> Array:
+    from pallas_kernels.matmul.quantized import hopper  # not every platform has Mosaic GPU
+
+    options = {"out_dtype": form.out_dtype, "hardware": form.kernel, "in_fp8": form.in_fp8}
+    kernel = sequential_vmap(functools.partial(hopper.product, **options))
+    return kernel(x.reshape(-1, x.shape[-1]), weights).reshape(*x.shape[:-1], -1)
+
+
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _unpacking_product(x: Array, weights: Quantized, out_dtype: jnp.dtype, hardware: Hardware) -> Array:
+def _turing_product(x: Array, weights: Quantized, out_dtype: jnp.dtype, hardware: Hardware) -> Array:
     from pallas_kernels.matmul.quantized import turing  # not every platform has Mosaic GPU
 
     kernel = sequential_vmap(functools.partial(turing.product, out_dtype=out_dtype, hardware=hardware))
@@ -83,7 +96,7 @@ def _unpacking_product(x: Array, weights: Quantized, out_dtype: jnp.dtype, hardw
 
 
 def _fp8_product(x: Array, weights: Quantized, out_dtype: jnp.dtype) -> Array:
-    """Each row has a scale of its own, so no row changes another."""
+    """By cuBLASLt. Each row has a scale of its own, so no row changes another."""
     wide, most = x.astype(jnp.float32), float(jnp.finfo(FP8).max)
     scale = jnp.maximum(jnp.abs(wide).max(-1, keepdims=True) / most, jnp.finfo(jnp.float32).tiny)
     dot = functools.partial(

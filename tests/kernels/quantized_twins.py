@@ -6,8 +6,9 @@ from unittest import mock
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.matmul.quantized import E2M1, Quantized, pack, widening
+from pallas_kernels.matmul.quantized import E2M1, Quantized, hopper, pack, widening
 from pallas_kernels.turing import windows
 
 
@@ -55,6 +56,7 @@ def write_transposed(target, corner, end, tile):
 def in_place():
     with (
         mock.patch.object(widening, "widen", widen),
+        mock.patch.object(hopper, "fp8_multiply", lambda sums, left, right: plgpu.wgmma(sums, left, right.T)),
         mock.patch.multiple(windows, fetch=fetch, stash=stash, write_transposed=write_transposed),
     ):
         yield

@@ -10,12 +10,18 @@ import pytest
 from jaxattn.hardware import current_hardware
 from jaxattn.ops import Groups, grouped_product, quantized_product
 from pallas_kernels.common.contract import Hardware
-from pallas_kernels.matmul.quantized import E2M1, Quantized, turing_plan, unpack
+from pallas_kernels.matmul.quantized import E2M1, Quantized, hopper_plan, turing_plan, unpack
 from tests.kernels.conftest import ON_GPU
 from tests.kernels.quantized_twins import random_matrix
 
 AMPERE, ADA = (8, 0), (8, 9)
 FLOAT32_SUMS = 2.0**-18  # of the sum of the terms' sizes
+
+
+@pytest.fixture
+def turing(turing, monkeypatch):
+    """Also on an H100, which has a kernel of its own for many rows."""
+    monkeypatch.setattr(hopper_plan, "LEAST_ROWS", 2**31)
 
 
 def exhaustive(*case):

@@ -1,4 +1,4 @@
-"""The quantised products compile for each card without spills, and fp8 goes to cuBLASLt. No GPU is needed."""
+"""The quantised products compile for each card without spills, or go to cuBLASLt. No GPU is needed."""
 
 import functools
 import re
@@ -21,7 +21,7 @@ def matrix(kind, group, shape):
 
 
 def spills(kind, group, rows, dtype, experts=None):
-    """The sides are uneven, and a program takes several steps."""
+    """The sides are uneven, and a program takes several steps. `hopper` refuses such outputs."""
     x = Shape((rows, 2880), dtype)
     if experts is None:
         absent_gpu.compile_program(quantized_product, x, matrix(kind, group, (8200, 2880)))
@@ -33,6 +33,15 @@ def spills(kind, group, rows, dtype, experts=None):
         absent_gpu.compile_program(product, x, matrix(kind, group, (experts, 2880, 2880)), groups)
     report = absent_gpu.take_ptxas_report()
     assert "turing_quantized" in report
+    return set(re.findall(r"(\d+) bytes spill stores", report))
+
+
+def hopper_spills(kind, group, rows, shape, dtype):
+    """With scales in bfloat16, so float16 takes them through float32."""
+    absent_gpu.compile_program(quantized_product, Shape((rows, shape[1]), dtype), matrix(kind, group, shape))
+    report = absent_gpu.take_ptxas_report()
+    assert "hopper_quantized" in report
+    assert "Performance Loss" not in report
     return set(re.findall(r"(\d+) bytes spill stores", report))
 
 
@@ -62,8 +71,30 @@ def test_no_tile_spills(gpu, dtype):
     assert {case: sizes for case, sizes in found.items() if sizes != {"0"}} == {}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("formats", "sizes", "dtype"),
+    [
+        ([("fp8", None)], [(2048, (4096, 2880))], "bfloat16"),
+        *(
+            pytest.param(
+                [*FORMATS[:-1], ("int8", None)],
+                [(2048, (4096, 2880)), (200, (4096, 8192)), (33, (16, 128))],
+                dtype,
+                marks=exhaustive,
+            )
+            for dtype in ("bfloat16", "float16")
+        ),
+    ],
+)
+def test_hopper_neither_spills_nor_waits_for_each_product(formats, sizes, dtype):
+    with absent_gpu.process_for("H100") as run:
+        found = {(each, size): run(hopper_spills, *each, *size, dtype) for each in formats for size in sizes}
+    assert {case: sizes for case, sizes in found.items() if sizes != {"0"}} == {}
+
+
 @exhaustive
-@pytest.mark.parametrize(("gpu", "dtype"), [("H100", "bfloat16"), ("H100", "float16"), ("L4", "float16")])
+@pytest.mark.parametrize(("gpu", "dtype"), [("L4", "bfloat16"), ("L4", "float16")])
 def test_fp8_goes_to_cublaslt_without_fast_accumulation(gpu, dtype):
     with absent_gpu.process_for(gpu) as run:
         programs = [run(fp8_program, dtype, *sizes) for sizes in ((2048, (4096, 1024)), (65, (16, 16)))]
