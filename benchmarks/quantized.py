@@ -5,6 +5,7 @@ Run `python -m benchmarks.quantized`. Times are those of all of a call's kernels
 
 import concurrent.futures
 import dataclasses
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -23,16 +24,19 @@ GROUPS = {"int4": 128, "fp4": 32}  # 8 bits have a scale for each channel
 ROTATED_BYTES = 2**28  # several times any L2
 CALLS = 40
 CHECKED = slice(None, None, 37)  # outputs
-# The kernel rounds only its result. XLA rounds widened weights too, and the fp8 cores take a rounded x.
-BOUNDS = {"kernel": 2**-8, "xla": 2**-7, "fp8 cores": 0.04}
+# By a part of a kernel's name, the first that ran: what multiplied, and its bound. A kernel rounds its result
+# and perhaps the weights, and the fp8 cores take a rounded x.
+PATHS = {
+    "round_row": ("hopper in fp8", 0.04),
+    "hopper_quantized": ("hopper", 2**-8),
+    "turing_quantized": ("turing", 2**-8),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     kinds: tuple[Kind, ...] = ("int4", "fp8")
-    rows: tuple[int, ...] = (1, 16, 64)
-    fp8_rows: tuple[int, ...] = (2048,)
-    """Further rows, only for fp8."""
+    rows: tuple[int, ...] = (1, 16, 64, 256, 2048)
 
 
 class Matrix(NamedTuple):
@@ -75,32 +79,26 @@ def product(x: jax.Array, weights: Any) -> jax.Array:
 
 def measure(program: Any, x: jax.Array, matrix: Matrix) -> tuple[float, str, str]:
     """A call's seconds, what multiplied, and the relative error."""
-    path = {"mosaic_gpu": "kernel", "matmul$f8": "fp8 cores"}
-    text = program.as_text()
-    ran = next((name for sign, name in path.items() if sign in text), "xla")
     found = np.asarray(program(x, matrix.copies[-1]))[:, CHECKED].astype(np.float32)
     wanted = np.asarray(x).astype(np.float32) @ matrix.checked.T
     error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
-    verdict = "" if error < BOUNDS[ran] else " WRONG"
     events = timing.jax_trace(
         lambda: [program(x, matrix.copies[call % len(matrix.copies)]) for call in range(CALLS)]
     )
+    names = {event.name for event in events}
+    by_xla = ("xla in fp8", 0.04) if "matmul$f8" in program.as_text() else ("xla", 2**-7)
+    ran, bound = next((path for part, path in PATHS.items() if any(part in name for name in names)), by_xla)
+    verdict = "" if error < bound else " WRONG"
     return math.fsum(event.seconds for event in events) / CALLS, ran, f"{error:.1e}{verdict}"
 
 
 def main(options: Options) -> None:
     kinds: list[Kind | None] = [None, *options.kinds]
-    cases = [
-        (name, rows, kind)
-        for name in MATRICES
-        for rows in (*options.rows, *options.fp8_rows)
-        for kind in kinds
-        if rows in options.rows or kind in (None, "fp8")
-    ]
+    cases = list(itertools.product(MATRICES, options.rows, kinds))
     rng, widths = np.random.default_rng(1), {inputs for _, inputs in MATRICES.values()}
     inputs = {
         (rows, width): jax.device_put(rng.standard_normal((rows, width), np.float32).astype(jnp.bfloat16))
-        for rows in (*options.rows, *options.fp8_rows)
+        for rows in options.rows
         for width in widths
     }
     with concurrent.futures.ThreadPoolExecutor(12) as pool:

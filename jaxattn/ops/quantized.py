@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -82,7 +82,7 @@ def _product(x: Array, weights: Quantized, form: _Form) -> Array:
 def _hopper_product(x: Array, weights: Quantized, form: _Form) -> Array:
     from pallas_kernels.matmul.quantized import hopper  # not every platform has Mosaic GPU
 
-    options = {"out_dtype": form.out_dtype, "hardware": form.kernel, "in_fp8": form.in_fp8}
+    options: Any = {"out_dtype": form.out_dtype, "hardware": form.kernel, "in_fp8": form.in_fp8}
     kernel = sequential_vmap(functools.partial(hopper.product, **options))
     return kernel(x.reshape(-1, x.shape[-1]), weights).reshape(*x.shape[:-1], -1)
 

@@ -41,11 +41,8 @@ from pallas_kernels.mosaic.fragments import ROWS, STRIP, TILE, along_rows, load_
 from pallas_kernels.mosaic.refs import Ref
 from pallas_kernels.turing import windows
 
-REGISTERS = {
-    2: (232, 40),
-    3: (152, 40),
-    4: (112, 32),
-}  # consumers: of a consumer's and of a producer's thread
+# By the consumers: the registers of a consumer's thread, and of the producer's.
+REGISTERS = {2: (232, 40), 3: (152, 40), 4: (112, 32)}
 BAND = 8  # tiles of rows that a wave covers, so that its operands meet in L2
 SLOTS = 2  # slabs, through which a consumer's results leave
 
@@ -72,10 +69,9 @@ def product(
     x: jax.Array, weights: Quantized, out_dtype: DTypeLike, hardware: Hardware, in_fp8: bool = False
 ) -> jax.Array:
     """[rows, outputs], for a call that `hopper_plan.refusal` lets through. `in_fp8` rounds x."""
+    plan = hopper_plan.plan(len(x), weights, hardware, in_fp8=in_fp8)
     x, by_row = round_rows(x) if in_fp8 else (x, None)
-    return _launch(
-        x, weights, by_row, None, hopper_plan.plan(len(x), weights, hardware, in_fp8=in_fp8), out_dtype
-    )
+    return _launch(x, weights, by_row, None, plan, out_dtype)
 
 
 def grouped_product(x: jax.Array, weights: Quantized, sizes: jax.Array, hardware: Hardware) -> jax.Array:
@@ -101,27 +97,22 @@ def _launch(
     operands = _Operands(x, weights.codes, by_group, by_output, by_row, tiles)
     dtype = jnp.dtype(jnp.float32 if plan.splits > 1 else out_dtype)
 
-    def ring(*buffers: Any) -> Ring:
-        return Ring.of(
-            *buffers, readers=plan.consumers, writers=1
-        )  # the producer arrives once for all copies
-
     def slabs(stages: int, rows: int, like: jax.Array) -> Matrices:
         shape = stages, rows, slab_columns(like.dtype)
         return Matrices(memory.rows_buffer(shape, like.dtype), shape)
 
     lines = pl.cdiv(step_inputs(weights), weights.group)
     vectors = [plgpu.SMEM((plan.code_stages, lines, plan.outputs), a.dtype) for a in by_group]
+    ring = functools.partial(Ring.of, readers=plan.consumers, writers=1)  # one arrival is for all copies
+    # TMA cannot stop at a group's end, and float32 fills whole sectors straight from the registers.
+    is_staged = tiles is None and dtype.itemsize == 2
     scratch = (
         ring(slabs(plan.code_stages, plan.outputs, weights.codes), *vectors),
         ring(slabs(plan.x_stages, plan.slab_rows, x)),
-        # TMA cannot stop at a group's end, and float32 fills whole sectors straight from the registers.
-        Matrices.of((plan.consumers, SLOTS * SLAB, SLAB), dtype)
-        if tiles is None and dtype.itemsize == 2
-        else None,
+        Matrices.of((plan.consumers, SLOTS * SLAB, SLAB), dtype) if is_staged else None,
     )
 
-    def hopper_quantized(refs: _Operands, out: Ref, scratch: Any) -> None:
+    def hopper_quantized(refs: _Operands, out: Ref, scratch: tuple[Ring, Ring, Matrices | None]) -> None:
         _Kernel(refs, out, *scratch, weights, plan).run()
 
     result = jax.ShapeDtypeStruct((plan.splits, len(x), weights.shape[-2]), dtype)
@@ -166,6 +157,7 @@ class _Kernel:
             down, block = top + within - across * rows, divide(across, plan.splits)
             split, output = across - block * plan.splits, block * plan.outputs
             steps = jnp.minimum(pl.cdiv(inputs, self.inputs) - split * plan.steps, plan.steps)
+            steps = lax.optimization_barrier(steps)  # or a short loop is unrolled, and the producer spills
             if tiles is None:
                 job(_Work((), down * plan.rows, self.out.shape[1], output, split, steps), done)
                 return done + steps
@@ -229,7 +221,7 @@ class _Kernel:
             )
 
     def fp8_sums(self, steps: Index, done: Index) -> jax.Array:
-        own, rows = wgmma.rows_of(lax.axis_index("warpgroup")), self.plan.rows
+        own, shape = wgmma.rows_of(lax.axis_index("warpgroup")), (ROWS, self.plan.slab_rows)
 
         def step(turn: Index, totals: list[jax.Array]) -> list[jax.Array]:
             def multiply(x: Ref, sums: Ref) -> jax.Array:
@@ -240,18 +232,19 @@ class _Kernel:
             for i, total in enumerate(totals):
                 # This wait also keeps ptxas from starting the product before the last one's sums are added.
                 [x] = self.wait(self.x, x_turn := turn * len(totals) + i)
-                sums = pl.run_scoped(functools.partial(multiply, x), plgpu.ACC(total.shape, jnp.float32))
+                sums = pl.run_scoped(functools.partial(multiply, x), plgpu.ACC(shape, jnp.float32))
                 self.x.free(x_turn)
                 if i == len(totals) - 1:
                     self.codes.free(turn)
                 added.append(lax.optimization_barrier(total + sums))
             return added
 
-        empty = [zeros(ROWS, rows // len(self.slabs))] * len(self.slabs)
+        empty = [zeros(*shape)] * len(self.slabs)
         return jnp.concatenate(lax.fori_loop(done, done + steps, step, empty), axis=1)
 
     def widened_sums(self, steps: Index, done: Index) -> jax.Array:
-        own, columns = wgmma.rows_of(lax.axis_index("warpgroup")), SLAB // self.like.codes_an_element
+        own, like = wgmma.rows_of(lax.axis_index("warpgroup")), self.like
+        columns = SLAB // like.codes_an_element
 
         def multiply(sums: Ref) -> jax.Array:
             @pl.loop(done, done + steps)
@@ -260,13 +253,9 @@ class _Kernel:
                 codes = plgpu.load(slab.at[own], layout=TILE)
                 lines = range(vectors[0].shape[0] if vectors else 1)
                 groups = [self.group(*(load_per_row(a.at[line, own]) for a in vectors)) for line in lines]
-                for i in range(len(self.slabs)):
-                    strips = widening.widen(
-                        codes[:, i * columns : (i + 1) * columns], self.like.kind, self.dtype
-                    )
-                    left = [
-                        groups[(i * SLAB + j * STRIP) // self.like.group](x) for j, x in enumerate(strips)
-                    ]
+                for i, (_, first) in enumerate(self.slabs):
+                    strips = widening.widen(codes[:, i * columns : (i + 1) * columns], like.kind, self.dtype)
+                    left = [groups[(first + j * STRIP) // like.group](x) for j, x in enumerate(strips)]
                     [x] = self.wait(self.x, x_turn := turn * len(self.slabs) + i)
                     plgpu.wgmma(sums, jnp.concatenate(left, axis=1), x.T)
                     plgpu.wgmma_wait(1)
@@ -279,9 +268,7 @@ class _Kernel:
         self.x.free((done + steps) * len(self.slabs) - 1)
         return total
 
-    def group(
-        self, scale: jax.Array | None = None, zero: jax.Array | None = None
-    ) -> Callable[..., jax.Array]:
+    def group(self, scale: Any = None, zero: Any = None) -> Callable[[jax.Array], jax.Array]:
         """What makes weights of the widened strips that have this scale and zero point."""
         point = 8 if zero is None else along_rows(zero.astype(jnp.float32), STRIP).astype(self.dtype)
         excess = widening.offset(self.like.kind, self.dtype) + point

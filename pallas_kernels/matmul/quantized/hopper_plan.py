@@ -44,7 +44,7 @@ def refusal(
     if out not in FLOATS or weights.scales.dtype not in FLOATS:
         return "it takes scales, and gives results, of float32, bfloat16 or float16"
     if inputs < 128 or not outputs or inputs % BLOCK or outputs % 16:
-        return f"it takes inputs from 128 up in steps of 32, and outputs in steps of 16, not {inputs} and {outputs}"
+        return f"it takes 128 or more inputs in 32s, and outputs in 16s, not {inputs} and {outputs}"
     if group < inputs and (group % BLOCK or (group % step and step % group)):
         return f"it takes groups of 32, 64, 128 or a multiple of {step}, not {group}"
     if rows < LEAST_ROWS * math.prod(experts):
