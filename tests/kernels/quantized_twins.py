@@ -1,4 +1,4 @@
-"""What `widening.widen` and turing's `windows` mean, for the interpreter; and random quantised matrices."""
+"""What the quantised kernels' inline PTX means, for the interpreter; and random quantised matrices."""
 
 import contextlib
 from unittest import mock
@@ -52,11 +52,16 @@ def write_transposed(target, corner, end, tile):
         pl.when(column == length - rest)(lambda: put(rest))
 
 
+def fp8_multiply(sums, left, right):
+    """The kernel gives it new sums, which are 0."""
+    plgpu.wgmma(sums, left, right.T)
+
+
 @contextlib.contextmanager
 def in_place():
     with (
         mock.patch.object(widening, "widen", widen),
-        mock.patch.object(hopper, "fp8_multiply", lambda sums, left, right: plgpu.wgmma(sums, left, right.T)),
+        mock.patch.multiple(hopper, fp8_multiply=fp8_multiply, write_transposed=write_transposed),
         mock.patch.multiple(windows, fetch=fetch, stash=stash, write_transposed=write_transposed),
     ):
         yield

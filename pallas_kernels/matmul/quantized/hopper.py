@@ -9,6 +9,8 @@ takes a slab of codes, 128 bytes of each output, and the slabs of x that it span
 
 Where the inputs are split to fill the card, XLA adds the parts, in a fixed order. Sharing x within a cluster
 did not help.
+
+The interpreter runs neither `write_transposed` nor `fp8_multiply`; tests/kernels/quantized_twins.py has them.
 """
 
 import dataclasses
@@ -23,6 +25,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir.dialects import arith, vector
 from jax.typing import DTypeLike
 
 from pallas_kernels.common import jax_internals
@@ -39,7 +42,6 @@ from pallas_kernels.matmul.quantized.hopper_plan import Plan, step_inputs
 from pallas_kernels.matmul.quantized.row_rounding import round_rows
 from pallas_kernels.mosaic.fragments import ROWS, STRIP, TILE, along_rows, load_centre, load_per_row, zeros
 from pallas_kernels.mosaic.refs import Ref
-from pallas_kernels.turing import windows
 
 # By the consumers: the registers of a consumer's thread, and of the producer's.
 REGISTERS = {2: (232, 40), 3: (152, 40), 4: (112, 32)}
@@ -209,7 +211,7 @@ class _Kernel:
             if refs.by_row is not None:
                 tile *= load_centre(refs.by_row.at[pl.ds(row, tile.shape[1])])
             if self.staging is None:
-                windows.write_transposed(self.out.at[work.split], (row, output), work.end, tile)
+                write_transposed(self.out.at[work.split], (row, output), work.end, tile)
                 continue
             slot = number % SLOTS * SLAB
             plgpu.wait_smem_to_gmem(SLOTS - 1 if number else 0, wait_read_only=True)
@@ -282,6 +284,30 @@ class _Kernel:
             return (strip.astype(wide) * along_rows(scale.astype(wide), STRIP)).astype(self.dtype)
 
         return weights
+
+
+def write_transposed(target: Ref, corner: tuple[Index, Index], end: Index, tile: jax.Array) -> None:
+    """Rounds `tile.T` and stores it at `corner`, without rows from `end` on or columns past the last."""
+    width, size = target.shape[1], target.dtype.itemsize
+    column, row = (
+        corner[1 - i] + plgpu.broadcasted_iota(jnp.int32, (ROWS, STRIP), i, layout=TILE) for i in (0, 1)
+    )
+
+    def emit(_: Any, memory: Any, *tiles: Any) -> None:
+        places, rooms, values = (
+            [vector.extract(x, [], [i]) for x in a.registers.flat for i in (0, 1)] for a in tiles
+        )
+        start, kind = jax_internals.memref_ptr(memory), memory.type.element_type
+        addresses = [jax_internals.getelementptr(start, [place], kind) for place in places]
+        for number, value in enumerate(values):
+            below, own = number // len(places) * STRIP, number % len(places)
+            wanted = arith.cmpi(arith.CmpIPredicate.sgt, rooms[own], arith.constant(rooms[own].type, below))
+            code = f"st.global.b{8 * size} [$0 + {below * width * size}], $1;"
+            jax_internals.inline_ptx(code, addresses[own], value, predicate=wanted)
+
+    bits = lax.bitcast_convert_type(tile.astype(target.dtype), f"uint{8 * size}")
+    inlined = plgpu.inline_mgpu(arg_types=(plgpu.RefType(), TILE, TILE, TILE))(emit)
+    inlined(target, row * width + column, jnp.where(column < width, end - row, 0), bits)
 
 
 def fp8_multiply(sums: Ref, left: Ref, right: Ref) -> None:
