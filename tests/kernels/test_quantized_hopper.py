@@ -53,8 +53,8 @@ def run(x, weights, out, tiling, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "rows", "shape", "group", "zeros", "scales", "dtype", "out", "tiling"),
     [
-        ("int4", 70, (144, 576), 128, True, "bfloat16", "bfloat16", "bfloat16", (2, 48, 2)),
-        exhaustive("int8", 300, (144, 160), None, False, "float32", "float16", "float16", (2, 32, 1)),
+        ("int4", 70, (144, 576), 128, True, "bfloat16", "bfloat16", "bfloat16", (3, 48, 2)),
+        exhaustive("int8", 300, (144, 160), None, False, "float32", "float16", "float16", (4, 32, 1)),
         exhaustive("int8", 200, (16, 1312), 256, False, "float32", "bfloat16", "bfloat16", (2, 208, 1)),
         exhaustive("fp4", 33, (272, 800), 32, False, "bfloat16", "bfloat16", "float32", None),
         exhaustive("int4", 40, (48, 288), None, True, "float16", "float16", "float16", None),
@@ -80,9 +80,10 @@ def test_widened_codes(hopper, monkeypatch, kind, rows, shape, group, zeros, sca
     ("rows", "shape", "dtype", "out", "tiling"),
     [
         (66, (80, 288), "bfloat16", "bfloat16", (2, 160, 1)),
-        exhaustive(70, (144, 1184), "float16", "float32", (2, 48, 2)),
+        exhaustive(70, (144, 1184), "float16", "float32", (3, 48, 2)),
         exhaustive(65, (16, 128), "float16", "float16", None),
         on_the_card(2500, (4112, 2080), "bfloat16", "bfloat16", None),
+        on_the_card(2048, (6144, 4096), "bfloat16", "bfloat16", (3, 128, 1)),
         on_the_card(128, (1024, 14336), "float16", "float16", None),
     ],
     ids=str,
@@ -161,4 +162,6 @@ def test_what_it_refuses():
     assert "not float32" in reason(dtype="float32")
     assert "not 512 and 24" in reason(shape=(24, 512))
     assert "not 96" in reason(group=96)
-    assert "rows a matrix" in reason(rows=hopper_plan.LEAST_ROWS - 1)
+    assert "at least" in reason(rows=hopper_plan.LEAST_ROWS - 1)
+    assert "at most" in reason(rows=hopper_plan.MOST_ROWS + 1, group=128)
+    assert reason(rows=hopper_plan.MOST_ROWS + 1) is None

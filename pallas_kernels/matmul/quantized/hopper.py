@@ -53,7 +53,7 @@ class _Operands(NamedTuple):
     x: Any
     codes: Any
     by_group: Sequence[Any]  # the scales and any zeros, which come with each step's codes
-    by_output: Any  # otherwise float32 [experts..., outputs]. This and the next are padded to whole tiles.
+    by_output: Any  # otherwise float32 [experts..., outputs]. This and the next are padded.
     by_row: Any  # float32 [rows], for x in fp8
     tiles: Any  # for experts, int32 [3, tiles]: the expert, the first row and the end of each
 
@@ -93,8 +93,8 @@ def _launch(
         return jnp.pad(scales.astype(jnp.float32), widths)
 
     by_group, by_output = [a for a in (weights.scales, weights.zeros) if a is not None], None
-    if weights.scales.shape[-2] == 1 and weights.zeros is None:
-        by_group, by_output = [], padded(weights.scales[..., 0, :], plan.outputs)
+    if not hopper_plan.has_groups(weights):
+        by_group, by_output = [], padded(weights.scales[..., 0, :], ROWS)
     by_row = None if by_row is None else padded(by_row, plan.rows)
     operands = _Operands(x, weights.codes, by_group, by_output, by_row, tiles)
     dtype = jnp.dtype(jnp.float32 if plan.splits > 1 else out_dtype)
@@ -202,7 +202,8 @@ class _Kernel:
         output = work.output + consumer * ROWS
         scale = None
         if refs.by_output is not None:
-            scale = load_per_row(refs.by_output.at[*work.expert, pl.ds(output, ROWS)])
+            start = jnp.minimum(output, refs.by_output.shape[-1] - ROWS)  # a tile may reach past the last
+            scale = load_per_row(refs.by_output.at[*work.expert, pl.ds(start, ROWS)])
         sums = (self.fp8_sums if self.dtype == FP8 else self.widened_sums)(work.steps, done)
         for number, first in enumerate(range(0, self.plan.rows, SLAB)):
             tile, row = sums[:, first : first + SLAB], work.first + first

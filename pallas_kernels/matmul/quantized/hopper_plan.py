@@ -12,7 +12,11 @@ from pallas_kernels.common.contract import Hardware
 from pallas_kernels.matmul.quantized import BLOCK, Quantized
 from pallas_kernels.matmul.quantized.turing_plan import FLOATS
 
-LEAST_ROWS = 33  # of a matrix. With fewer, `turing` is as fast.
+LEAST_ROWS = 33  # or half as many for each expert. With fewer, `turing` is as fast.
+# Of a matrix of 8 bits whose groups' scales go through float32, and twice that in 4 bits. With more, widening
+# it once for cuBLAS is faster.
+MOST_ROWS = 1536
+TALLEST = {2: 256, 3: 128, 4: 64}  # rows of a tile, by the consumers that share the registers
 LINE = 128  # bytes of each row, in a slab of codes or of x
 OWN = 64  # outputs of a consumer
 SHARED_BYTES, STAGING_BYTES = 226 * 1024, 16 * 1024  # of a program; of a consumer
@@ -47,11 +51,19 @@ def refusal(
         return f"it takes 128 or more inputs in 32s, and outputs in 16s, not {inputs} and {outputs}"
     if group < inputs and (group % BLOCK or (group % step and step % group)):
         return f"it takes groups of 32, 64, 128 or a multiple of {step}, not {group}"
-    if rows < LEAST_ROWS * math.prod(experts):
-        return f"it takes at least {LEAST_ROWS} rows a matrix, not {rows}"
+    if rows < (least := LEAST_ROWS // 2 * experts[0] if experts else LEAST_ROWS):
+        return f"it takes at least {least} rows, not {rows}"
+    most = MOST_ROWS * step // LINE * math.prod(experts)
+    if has_groups(weights) and weights.scales.dtype != dtype and rows > most:
+        return f"with these scales it takes at most {most} rows, not {rows}"
     if max(rows * inputs, rows * outputs, *(x.size for x in jax.tree.leaves(weights))) >= 2**31:
         return "it takes fewer than 2**31 elements an array"
     return None
+
+
+def has_groups(weights: Quantized) -> bool:
+    """Whether scales come with each step. Otherwise they multiply the sums."""
+    return bool(weights.scales.shape[-2] > 1 or weights.zeros is not None)
 
 
 def step_inputs(weights: Quantized) -> int:
@@ -61,9 +73,10 @@ def step_inputs(weights: Quantized) -> int:
 def plan(rows: int, weights: Quantized, hardware: Hardware, *, in_fp8: bool = False) -> Plan:
     """The one whose estimated time is least."""
     plans = (
-        tiled(rows, weights, hardware, in_fp8, 2, height, splits)
+        tiled(rows, weights, hardware, in_fp8, consumers, height, splits)
         for splits in range(1, 9)
-        for height in range(32, 257, 16)
+        for consumers in ((2, 3) if in_fp8 else TALLEST)
+        for height in range(32, TALLEST[consumers] + 1, 16)
     )
     return min(plans, key=functools.partial(_microseconds, rows, weights, in_fp8))
 
@@ -79,9 +92,7 @@ def tiled(
     # In fp8, a product's sums and the totals both need registers.
     slab_rows = height // 2 if in_fp8 and height > 128 else height
     slabs = height // slab_rows if in_fp8 else inputs // (LINE // 2)  # of x, in a step
-    vectors = (
-        0 if weights.scales.shape[-2] == 1 and weights.zeros is None else 5 * -(-inputs // weights.group)
-    )
+    vectors = 5 * -(-inputs // weights.group) * has_groups(weights)  # bytes of scales and zeros, at most
     room, codes = SHARED_BYTES - consumers * STAGING_BYTES * (splits == 1), outputs * (LINE + vectors)
     stages = min(max(room // (codes + slabs * slab_rows * LINE), 2), 8)
     x_stages = min((room - stages * codes) // (slab_rows * LINE), stages * slabs)
@@ -100,12 +111,13 @@ def _tiles(rows: int, weights: Quantized, height: int, width: int) -> int:
 def _microseconds(rows: int, weights: Quantized, in_fp8: bool, plan: Plan) -> float:
     """Fitted on an H100."""
     if in_fp8:
-        step = max(0.07 + 0.0029 * plan.rows, 0.2)
+        step = max(0.07 + 0.0029 * plan.rows, 0.2) if plan.consumers == 2 else 0.23 + 0.0023 * plan.rows
     else:
         widening = 0.65 + 0.0018 * plan.rows if weights.codes_an_element == 1 else 0.45 + 0.0025 * plan.rows
-        step = max(widening, 0.005 * plan.rows) * step_inputs(weights) / LINE
+        step = max(widening * (0.25 + 0.375 * plan.consumers), 0.0025 * plan.consumers * plan.rows)
+        step *= step_inputs(weights) / LINE
     waves = -(-_tiles(rows, weights, plan.rows, plan.outputs) * plan.splits // plan.programs)
     products = waves * (plan.steps * step + plan.rows * (0.004 if plan.splits == 1 else 0.015))
     reading = weights.codes.size * weights.codes.dtype.itemsize / 3e6
-    adding = 2 + plan.splits * rows * weights.shape[-2] * 4 / 4e6 if plan.splits > 1 else 0
+    adding = 4 + plan.splits * rows * weights.shape[-2] * 4 / 4e6 if plan.splits > 1 else 0
     return (products**4 + reading**4) ** 0.25 + adding
