@@ -24,6 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir.dialects import arith, vector
 from jax.typing import DTypeLike
@@ -302,7 +303,7 @@ def write_transposed(target: Ref, corner: tuple[Index, Index], end: Index, tile:
         addresses = [jax_internals.getelementptr(start, [place], kind) for place in places]
         for number, value in enumerate(values):
             below, own = number // len(places) * STRIP, number % len(places)
-            wanted = arith.cmpi(arith.CmpIPredicate.sgt, rooms[own], arith.constant(rooms[own].type, below))
+            wanted = arith.cmpi(arith.CmpIPredicate.sgt, rooms[own], mgpu.c(below, rooms[own].type))
             code = f"st.global.b{8 * size} [$0 + {below * width * size}], $1;"
             jax_internals.inline_ptx(code, addresses[own], value, predicate=wanted)
 
