@@ -14,12 +14,13 @@ import numpy as np
 import tyro
 
 import jaxattn
-from benchmarks import generate, report, serving, timing
+from benchmarks import generate, report, serving, speculation, timing
 from benchmarks.train.profile import BYTES
 from jaxattn.architectures import llama
 from jaxattn.hardware import current_hardware
 from jaxattn.inference.cache import token_bytes
 from jaxattn.model.quantized import quantized
+from jaxattn.utils.compilation_cache import keep_compiled_programs
 from jaxattn_train.utilisation import matrix_weights
 
 QWEN3_30B = llama.BLOCK | {
@@ -35,23 +36,28 @@ class Options:
     model: Literal["llama-1b", "llama-8b", "qwen3-30b"] = "llama-1b"
     quantize: tuple[Literal["fp8", "int8", "int4"], ...] = ()
     """Also time these."""
+    engine: bool = False
+    """Also time `stream` and the engine, in bfloat16."""
     profile: bool = False
-    """Also list our kernels of decoding."""
+    """Also list the kernels of 32 tokens."""
     shape: str = "{}"
     """Keys of the model's config to change, as JSON."""
 
 
 def main(options: Options) -> None:
+    keep_compiled_programs()
     config = jaxattn.GPTConfig.from_dict(SHAPES[options.model] | json.loads(options.shape))
     model, lengths = generate.random_model(config), generate.Options()
     models = {"bfloat16": model} | {scheme: quantized(model, scheme) for scheme in options.quantize}
     prompt = np.random.default_rng(0).integers(config.vocab_size, size=(1, lengths.prompt))
 
-    def run(model: jaxattn.GPT) -> np.ndarray:
-        return jaxattn.generate(model, prompt, max_new_tokens=3, cache_size=lengths.slots).tokens
+    def run(model: jaxattn.GPT, count: int = 2) -> np.ndarray:
+        return jaxattn.generate(model, prompt, max_new_tokens=count, cache_size=lengths.slots).tokens
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        list(pool.map(run, models.values()))  # compiles
+        compiled = pool.map(run, models.values())
+        engine = jaxattn.Engine(model, **speculation.LONE_REQUEST) if options.engine else None
+        list(compiled)
     seconds = {name: generate.Case(x, prompt, lengths).ours(lengths.slots) for name, x in models.items()}
     floor = (2 * matrix_weights(config) + token_bytes(model) * (lengths.prompt + lengths.tokens / 2)) / BYTES
     rows = [[name, f"{x * 1e3:.2f}", f"{seconds['bfloat16'] / x:.2f}"] for name, x in seconds.items()]
@@ -60,9 +66,11 @@ def main(options: Options) -> None:
     )
     title += f" and {options.model} reaches {floor / seconds['bfloat16']:.0%} of its rate."
     print(report.table(title, ["Weights", "A token, ms", "Speed over bfloat16"], rows), flush=True)
+    if engine is not None:
+        speculation.report_paths(model, engine, prompt[0].tolist(), lengths.tokens)
     for name, own in models.items() if options.profile else ():
-        events = timing.jax_trace(functools.partial(run, own))
-        print(name, timing.by_kernel(x for x in events if "matvec" in x.name or "decode" in x.name))
+        prefill, whole = (sorted(timing.jax_trace(functools.partial(run, own, count))) for count in (1, 33))
+        print(name, timing.by_kernel(whole[len(prefill) :]), flush=True)
 
 
 if __name__ == "__main__":

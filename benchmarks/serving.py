@@ -1,4 +1,4 @@
-"""Times the engine on 256 requests that arrive at once, and at half of that load."""
+"""Times the engine on 256 requests that arrive at once."""
 
 import collections
 import dataclasses
@@ -11,19 +11,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import tokenizers
 import tyro
 
 import jaxattn
 from benchmarks import report, timing
+from benchmarks.generate import random_model
 from benchmarks.lora.inputs import LLAMA_8B
 from benchmarks.train.profile import BYTES, OPERATIONS
 from jaxattn.engine.request import Request
 from jaxattn.hardware import current_hardware
 from jaxattn.model.quantized import quantized
-from jaxattn.model.weights import abstract_model, named_weights, with_weights
 from jaxattn.text.model_tokenizer import ModelTokenizer
 from jaxattn.text.tokenizer import TOKENIZER_FILE
 from jaxattn.utils.compilation_cache import keep_compiled_programs
@@ -45,25 +44,14 @@ class Options:
     quantize: Literal["fp8", "int8", "int4"] | None = None
     cache_dtype: Literal["fp8"] | None = None
     """With either of these two, the floor is still that of bfloat16."""
-    half_load: bool = True
-    """Also report the latencies at half of the rate that was reached."""
+    half_load: bool = False
+    """Also report the latencies at half of the rate that was reached, which takes twice as long again."""
     http: bool = False
     """Also send the same requests through the server, for whole answers and for streams."""
     profile: bool = False
     """Also list the kernels of the same requests."""
     shape: str = "{}"
     """Keys of the model's config to change, as JSON."""
-
-
-def random_model(config: jaxattn.GPTConfig) -> jaxattn.GPT:
-    model = abstract_model(config, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16)
-    draw = jax.jit(
-        lambda seed, shape: 0.02 * jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16),
-        static_argnums=1,
-    )
-    shapes = named_weights(model)
-    weights = {name: draw(i, x.shape) + (x.ndim == 1) for i, (name, x) in enumerate(shapes.items())}
-    return jax.block_until_ready(with_weights(model, weights))
 
 
 def floor_seconds(config: jaxattn.GPTConfig, prompts: np.ndarray, answers: np.ndarray) -> float:
@@ -84,7 +72,7 @@ def latencies(engine: jaxattn.Engine, requests: list[Request], per_second: float
             engine.add(arrivals.popleft()[1])
         progressed, now = engine.step(), time.perf_counter()
         for request in progressed:
-            times[request].append(now)
+            times[request] += [now] * (len(request.logprobs) + 1 - len(times[request]))
     waits = [np.diff(x) * 1e3 for x in times.values()]
     kinds = [x[0] for x in waits], np.concatenate([x[1:] for x in waits])
     return ["{:.1f} / {:.1f}".format(*np.percentile(kind, (50, 99))) for kind in kinds]
@@ -115,7 +103,7 @@ def main(options: Options) -> None:
     keep_compiled_programs()
     config = jaxattn.GPTConfig(**SHAPES[options.model] | json.loads(options.shape))
     model = random_model(config)
-    model = jax.block_until_ready(quantized(model, options.quantize)) if options.quantize else model
+    model = jax.block_until_ready(quantized(model, options.quantize) if options.quantize else model)
     sizes: Any = {"page_size": options.page_size, "cache_dtype": options.cache_dtype}
     started = time.perf_counter()
     if not options.http:
@@ -143,7 +131,10 @@ def measure(options: Options, engine: jaxattn.Engine, start: float, url: str | N
         assert [len(x.tokens) for x in completions] == answers.tolist()
         return time.perf_counter() - started
 
-    engine.generate(prompts(), max_new_tokens=2)  # loads the kernels
+    # Loads the kernels. Half of these answers end in each step, so that every bucket has one.
+    counts = 20 + np.log2(len(lengths) / np.arange(len(lengths), 0, -1)).astype(int)
+    engine.generate([x[:16] for x in prompts()], max_new_tokens=counts)
+    engine.generate(prompts()[:8], max_new_tokens=1)
     spent = seconds()
     cells = [
         options.model,

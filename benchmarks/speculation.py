@@ -26,6 +26,7 @@ from jaxattn.model.weights import named_weights, with_weights
 from jaxattn.utils.compilation_cache import keep_compiled_programs
 
 PROMPT, REPEATS = 512, 3
+LONE_REQUEST: dict[str, Any] = {"max_requests": 1, "cache_tokens": 8192, "step_tokens": 256}  # few programs
 PASSAGE = (
     "The lighthouse at Karsk Point was built in 1874, after two grain ships had run aground in one winter. "
     "Its first keeper, Ingrid Vale, stayed for thirty-one years and wrote down the weather every morning. "
@@ -94,19 +95,28 @@ def engine_answer(engine: jaxattn.Engine, prompt: list[int], count: int) -> list
     return engine.generate([prompt], max_new_tokens=count)[0].tokens
 
 
-def report_paths(model: jaxattn.GPT, engine: jaxattn.Engine, prompt: list[int], tokens: int) -> None:
+def stepped_answer(engine: jaxattn.Engine, prompt: list[int], count: int) -> list[int]:
+    """As the commands drive it, with room for a new request between steps."""
+    engine.add(request := engine.request(prompt, max_new_tokens=count))
+    while engine.is_busy:
+        engine.step()
+    return request.output
+
+
+def report_paths(model: jaxattn.GPT, engine: jaxattn.Engine, prompt: list[int], tokens: int) -> list[Any]:
+    """Returns the tokens of each."""
     options: dict[str, Any] = {"cache_size": engine.max_length}
     paths: dict[str, Answer] = {
         "generate": lambda x, n: jaxattn.generate(model, [x], max_new_tokens=n, **options).tokens[0].tolist(),
         "stream": lambda x, n: [int(y[0]) for y in jaxattn.stream(model, [x], max_new_tokens=n, **options)],
-        "Engine": functools.partial(engine_answer, engine),
+        "Engine.generate": functools.partial(engine_answer, engine),
+        "The engine in a server": functools.partial(stepped_answer, engine),
     }
     results = compare(paths, prompt, tokens)
     print(f"| Batch 1 | ms a token | Time over generate |\n|{' --- |' * 3}")
-    for name, (seconds, made) in results.items():
-        if made != [*range(prompt[-1] + 1, prompt[-1] + 2 + tokens)]:
-            sys.exit(f"{name} did not count: {made}")
+    for name, (seconds, _) in results.items():
         print(f"| {name} | {seconds * 1e3:.3f} | {seconds / results['generate'][0] - 1:+.1%} |", flush=True)
+    return [made for _, made in results.values()]
 
 
 def report_speculation(
@@ -146,11 +156,13 @@ def main(options: Options) -> None:
         model, prompts = counting_model(config), counting_prompts(options.tokens, config.vocab_size)
         if options.draft_model:
             drafts["model"] = counting_model(dataclasses.replace(config, **small), config.vocab_size // 2)  # type: ignore[arg-type]
-    sizes: Any = {"max_requests": 1, "cache_tokens": 8192, "step_tokens": 256}
-    engines = {name: jaxattn.Engine(model, draft=draft, **sizes) for name, draft in drafts.items()}
+    engines = {name: jaxattn.Engine(model, draft=draft, **LONE_REQUEST) for name, draft in drafts.items()}
     print(f"{jax.devices()[0].device_kind}, {model.dtype}: {options.tokens} tokens\n")
     if not options.source:
-        report_paths(model, engines["plain"], prompts["No n-gram matches"], options.tokens)
+        prompt = prompts["No n-gram matches"]
+        for made in report_paths(model, engines["plain"], prompt, options.tokens):
+            if made != [*range(prompt[-1] + 1, prompt[-1] + 2 + options.tokens)]:
+                sys.exit(f"The model did not count: {made}")
     report_speculation(engines, prompts, options.tokens)
 
 
