@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from jaxattn.engine.request import Request
+from jaxattn.engine.rounds import MOST_STEPS
 from jaxattn.engine.speculation import MOST_ROWS
 from jaxattn.errors import InputError
 from jaxattn.inference import checks
@@ -57,7 +58,7 @@ class DraftModel:
                 request.shadow = self._shadow(request, count)
                 self.engine.add(request.shadow)
         while self.engine.is_busy:
-            self.engine.step()
+            self.engine.step(MOST_STEPS)
         drafts: list[list[int]] = []
         for request in counts:
             drafts.append([] if request.shadow is None else request.shadow.tokens[len(request.tokens) :])

@@ -3,6 +3,7 @@
 import collections
 import logging
 import signal
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -15,8 +16,9 @@ from jaxattn.engine.interrupts import holding_ctrl_c
 from jaxattn.engine.pages import PagePool
 from jaxattn.engine.programs import MOST_LIKELIEST
 from jaxattn.engine.request import ON_DEVICE, FinishReason, Request, Settings
+from jaxattn.engine.rounds import MOST_STEPS
 from jaxattn.engine.runner import Runner, Scored, Sent
-from jaxattn.engine.scheduler import Scheduler, Step
+from jaxattn.engine.scheduler import Scheduler, Step, Work
 from jaxattn.engine.sizes import choose_sizes, device_of, draft_sizes
 from jaxattn.engine.speculation import Drafter, Speculator
 from jaxattn.errors import InputError
@@ -25,6 +27,10 @@ from jaxattn.inference.generation import Prompts, check_room
 from jaxattn.inference.loop import NOT_FINITE
 from jaxattn.inference.sampling import sampling_settings
 from jaxattn.model.gpt import GPT
+
+ROUND_SECONDS = 0.005
+"""Of a round of decode steps. A new request waits for up to two."""
+_SHORT_ROUND = 4  # steps, while requests wait for one to end
 
 
 class Completion(NamedTuple):
@@ -46,6 +52,8 @@ class Stats(NamedTuple):
     preemptions: int
     drafted: int
     accepted: int
+    new_tokens: int
+    steps: int
 
 
 class Engine:
@@ -106,7 +114,8 @@ class Engine:
             Speculator(drafter, self._scheduler, draft_tokens, sizes.draft_rows) if draft_tokens else None
         )
         self._in_flight: Sent | None = None
-        self._accepted = 0
+        self._round_rows, self._round_steps, self._clock = sizes.round_rows, 1, 0.0
+        self._accepted = self._new_tokens = self._steps = 0
 
     def generate(
         self,
@@ -153,7 +162,8 @@ class Engine:
                 self.add(request)
             while self.is_busy:
                 with holding_ctrl_c() as is_pressed:
-                    self.step()
+                    # Nothing can arrive meanwhile, and no clock should decide who shares a step.
+                    self.step(_SHORT_ROUND if self._scheduler.waiting else MOST_STEPS)
                 if is_pressed():
                     signal.raise_signal(signal.SIGINT)
         finally:  # after Ctrl-C, the next call should not wait for these
@@ -219,16 +229,31 @@ class Engine:
         scheduler = self._scheduler
         pages, free = sum(x.size for x in scheduler.pools), sum(x.free for x in scheduler.pools)
         counts = scheduler.preemptions, self._speculator.drafted if self._speculator else 0, self._accepted
-        return Stats(len(scheduler.running), len(scheduler.waiting), pages, free, *counts)
+        return Stats(
+            len(scheduler.running),
+            len(scheduler.waiting),
+            pages,
+            free,
+            *counts,
+            self._new_tokens,
+            self._steps,
+        )
 
-    def step(self) -> list[Request]:
-        """Send the next step, and then wait for the one before. Returns those that got tokens or ended."""
-        if self._speculator is not None and self._speculator.must_wait():
-            progressed = self._receive(self._in_flight)
+    def step(self, count: int | None = None) -> list[Request]:
+        """Send the next step, and then wait for the one before. Returns those that got tokens or ended.
+
+        A few requests that only decode may get a round: up to `count` steps, or else `ROUND_SECONDS`.
+        """
+        sent = self._in_flight
+        if self._speculator is not None and self._speculator.must_wait(sent.steps if sent else 1):
+            progressed = self._receive(sent)
             self._send(self._speculator.schedule())
             return progressed
-        sent = self._in_flight
-        self._send(self._scheduler.schedule())
+        step = self._scheduler.schedule()
+        if len(step.work) <= self._round_rows:
+            longest = self._speculator.longest_round if self._speculator else MOST_STEPS
+            step = self._scheduler.extend(step, min(count or self._round_steps, longest))
+        self._send(step)
         return self._receive(sent)
 
     def _send(self, step: Step) -> None:
@@ -241,10 +266,26 @@ class Engine:
             _keep_scores(scored)
         if sent.choices is None:
             return []
-        tokens, bits = np.asarray(sent.choices)
-        progressed = []  # the server reads these from another thread, so a token comes after its scores
+        results = np.asarray(sent.choices).reshape(-1, *sent.choices.shape[-2:])[: sent.steps]
+        self._count(sent.steps)
+        # The server reads these from another thread, so a token comes after its scores.
+        progressed = [x for result in results for x in self._keep_tokens(sent.sampled, *result)]
+        for scored in sent.scored:  # those of a failure, and those after a wrong draft or the end
+            for request in {work.request for work, _ in scored.rows}:
+                del request.top_logprobs[len(request.logprobs) :]
+        return list(dict.fromkeys(progressed))
+
+    def _count(self, steps: int) -> None:
+        """They have just come back. Their time sizes the next rounds."""
+        before, self._clock = self._clock, time.perf_counter()
+        fitting = round(steps * ROUND_SECONDS / (self._clock - before + 1e-9))
+        self._round_steps = max(min(fitting, 2 * self._round_steps, MOST_STEPS), 1)
+        self._steps += steps
+
+    def _keep_tokens(self, sampled: list[Work], tokens: np.ndarray, bits: np.ndarray) -> list[Request]:
+        progressed = []
         for work, token, logprob in zip(
-            sent.sampled, tokens.tolist(), bits.view(np.float32).tolist(), strict=False
+            sampled, tokens.tolist(), bits.view(np.float32).tolist(), strict=False
         ):
             if (request := work.request).attempt != work.attempt:
                 continue
@@ -252,7 +293,7 @@ class Engine:
                 if token != NOT_FINITE and self._scheduler.accept(work):
                     request.logprobs.append(logprob)
                     self._scheduler.record(request, token)
-                    self._accepted += 1
+                    self._accepted, self._new_tokens = self._accepted + 1, self._new_tokens + 1
                 continue
             if token == NOT_FINITE:
                 self._scheduler.fail(request)
@@ -261,11 +302,9 @@ class Engine:
             else:
                 if request.settings.max_new_tokens:
                     request.logprobs.append(logprob)
+                    self._new_tokens += 1
                 self._scheduler.record(request, token)
             progressed.append(request)
-        for scored in sent.scored:  # those of a failure, and those after a wrong draft or the end
-            for request in {work.request for work, _ in scored.rows}:
-                del request.top_logprobs[len(request.logprobs) :]
         return progressed
 
 

@@ -17,7 +17,7 @@ from jaxattn.engine.request import ON_DEVICE
 from jaxattn.inference.cache import KeysAndValues
 from jaxattn.inference.decoding import FusedStep
 from jaxattn.inference.loop import NOT_FINITE
-from jaxattn.inference.sampling import Sampling, logit_of, penalised, sample
+from jaxattn.inference.sampling import Sampling, logit_of, penalised, sample, sampling_settings
 from jaxattn.model.backends import AttentionBackend, Heads
 from jaxattn.model.gpt import GPT
 from jaxattn.model.weights import FlatModel
@@ -28,6 +28,10 @@ MOST_LIKELIEST = 20
 class Cache(NamedTuple):
     layers: list[KeysAndValues]  # each [pages, page_size, kv_heads, dim], or `ScaledPages`
     page_tables: list[Int[Array, "slots most_pages"]]  # one for each pool
+
+    @property
+    def page_size(self) -> int:
+        return jax.tree.leaves(self.layers)[0].shape[1]
 
 
 class Pool(NamedTuple):
@@ -55,12 +59,30 @@ class Habits(NamedTuple):
 class Choices(NamedTuple):
     """How each row's token is chosen."""
 
-    sampling: Sampling
     index: Any  # of the token among the request's new ones
+    sampling: Sampling
     has_habits: Any
     presence_penalty: Any
     frequency_penalty: Any
     min_new_tokens: Any
+
+    def packed(self) -> Int[np.ndarray, "fields"]:
+        """One row's, as the bits of its values. Each array would cost a transfer to the device."""
+        pairs = zip(jax.tree.leaves(self), jax.tree.leaves(BLANK_CHOICES), strict=True)
+        values = (np.ravel(x).astype(like.dtype) for x, like in pairs)
+        return np.concatenate([x.astype(np.int32) if x.dtype == bool else x.view(np.int32) for x in values])
+
+    @staticmethod
+    def unpacked(fields: Int[Array, "fields rows"]) -> "Choices":
+        blanks, structure = jax.tree.flatten(BLANK_CHOICES)
+        parts = zip(lax.split(fields.T, [x.size for x in blanks], axis=1), blanks, strict=True)
+        values = [x > 0 if like.dtype == bool else x.view(like.dtype) for x, like in parts]
+        return jax.tree.unflatten(structure, values)
+
+
+_NO_SAMPLING = sampling_settings([np.zeros(0, np.int32)])
+BLANK_CHOICES = Choices(np.int32(0), _NO_SAMPLING, np.False_, np.float32(0), np.float32(0), np.int32(0))
+CHOICE_FIELDS = len(BLANK_CHOICES.packed())
 
 
 class Logits(NamedTuple):
@@ -117,6 +139,18 @@ class PagedAttention(AttentionBackend):
         """Where each request has one token, or none."""
         return (self.offsets + 1) * self.requests[0].query_lengths, self.pages[0 if window is None else -1]
 
+    def after(self, steps: Array, page_size: int) -> "PagedAttention":
+        """So many steps of one token a row later. The tables must hold their pages already."""
+        counts = self.requests[0].query_lengths
+        lengths = self.requests[0].lengths + steps * counts
+        index, offsets = (f(jnp.maximum(lengths - 1, 0), np.int32(page_size)) for f in (lax.div, lax.rem))
+        pages = [
+            jnp.where(counts > 0, x.page_table.at[np.arange(len(index)), index].get(mode="clip"), padding)
+            for x, padding in zip(self.requests, self.pages, strict=True)
+        ]
+        requests = [dataclasses.replace(x, lengths=lengths) for x in self.requests]
+        return PagedAttention(pages, requests, offsets, self.lasts)
+
     def row_pages(self, window: int | None) -> tuple[Array, Array]:
         requests = self.requests[0 if window is None else -1]
         return requests.lengths, requests.page_table
@@ -151,7 +185,7 @@ def forward(
     gpt = model.whole()
     ids, backend, tables = _prepare(gpt, cache, newest, tokens, rows, pools, most_chunks)
     x, kept = gpt.forward(ids[None], tokens[1][None], backend, cache=cache.layers)
-    return _padded(gpt.normalise(x)[0], budget), Cache([layer.cache for layer in kept], tables)
+    return to_budget(gpt.normalise(x)[0], budget), Cache([layer.cache for layer in kept], tables)
 
 
 def decode(
@@ -168,15 +202,29 @@ def decode(
 
     `rows` is the `tokens` of `forward`, and then whether each takes LongRoPE's long factors.
     """
-    gpt, (_, positions, slots), is_long = model.whole(), rows[:3], rows[-1]
+    _, positions, slots = rows[:3]
+    ids, backend, tables = prepare_rows(model.whole(), cache, newest, rows, pools)
+    hidden, raw, layers = decode_rows(model, ids, positions, backend, cache.layers)
+    return to_budget(hidden, budget), Cache(layers, tables), *likeliest(raw, newest, slots, vocab_size)
+
+
+def prepare_rows(
+    gpt: GPT, cache: Cache, newest: Array, rows: Array, pools: tuple[Pool, ...]
+) -> tuple[Array, PagedAttention, list[Array]]:
+    """`_prepare` for the `rows` of `decode`."""
+    (_, positions, slots), is_long = rows[:3], rows[-1]
     counts = (slots < len(newest)).astype(jnp.int32)
     requests = slots, positions + counts, counts, is_long
-    ids, backend, tables = _prepare(gpt, cache, newest, rows[:-1], requests, pools, most_chunks=0)
-    step = FusedStep(gpt, backend, ids)
-    x, kept = step.forward(ids[:, None], positions[:, None], backend, cache=cache.layers)
-    hidden, raw = step.hidden_and_logits(x)
-    cache = Cache([layer.cache for layer in kept], tables)
-    return _padded(hidden, budget), cache, *_likeliest(raw, newest, slots, vocab_size)
+    return _prepare(gpt, cache, newest, rows[:-1], requests, pools, most_chunks=0)
+
+
+def decode_rows(
+    model: FlatModel, ids: Array, positions: Array, backend: PagedAttention, layers: list[KeysAndValues]
+) -> tuple[Float[Array, "rows width"], Float[Array, "rows vocab"], list[KeysAndValues]]:
+    """What the head reads, the logits, and the cache's layers with the new tokens."""
+    step = FusedStep(model.whole(), backend, ids)
+    x, kept = step.forward(ids[:, None], positions[:, None], backend, cache=layers)
+    return *step.hidden_and_logits(x), [layer.cache for layer in kept]
 
 
 def head(
@@ -188,21 +236,25 @@ def head(
     vocab_size: int,
 ) -> tuple[Logits, Chosen]:
     """Each row's logits and its likeliest token. `rows` has each one's place in `hidden`, and its slot."""
-    return _likeliest(model.whole().logits(hidden[rows[0]]), newest, rows[1], vocab_size)
+    return likeliest(model.whole().logits(hidden[rows[0]]), newest, rows[1], vocab_size)
 
 
 def choose(
     logits: Logits,
     newest: Int[Array, "slots"],
     habits: Habits,
-    rows: Int[Array, "2 rows"],
-    choices: Choices,
+    rows: Int[Array, "2+fields rows"],
     *,
     vocab_size: int,
     has_drafts: bool,
+    later: Array | int = 0,
 ) -> tuple[Chosen, Habits]:
-    """Each row's token under all of its settings. `rows` has each one's slot and `Work.guess`."""
-    slots, guesses = rows
+    """Each row's token under all of its settings.
+
+    `rows` has each one's slot, `Work.guess` and packed `Choices`, as they were `later` tokens ago.
+    """
+    (slots, guesses), choices = rows[:2], Choices.unpacked(rows[2:])
+    choices = choices._replace(index=choices.index + later)
     own = jax.tree.map(
         lambda x: jnp.where(choices.has_habits, x.at[slots].get(mode="clip"), x.dtype.type(0)), habits
     )
@@ -244,7 +296,7 @@ def _prepare(
     gpt: GPT, cache: Cache, newest: Array, tokens: Array, rows: Any, pools: tuple[Pool, ...], most_chunks: int
 ) -> tuple[Array, PagedAttention, list[Array]]:
     """The tokens' ids, their backend, and the page tables with their pages."""
-    (ids, positions, slots, *pages), page_size = tokens, jax.tree.leaves(cache.layers)[0].shape[1]
+    (ids, positions, slots, *pages), page_size = tokens, cache.page_size
     ids = jnp.where(ids == ON_DEVICE, newest.at[slots].get(mode="clip"), ids)
     row_slots, lengths, counts, is_long = rows
     tables, requests = [], []
@@ -260,7 +312,7 @@ def _prepare(
     return ids, backend, tables
 
 
-def _padded(hidden: Array, budget: int) -> Array:
+def to_budget(hidden: Array, budget: int) -> Array:
     """To one shape, so that its readers compile once."""
     return jnp.pad(hidden, ((0, budget - len(hidden)), (0, 0)))
 
@@ -269,7 +321,7 @@ def _known(raw: Array, vocab_size: int) -> Array:
     return jnp.where(jnp.arange(raw.shape[1]) < vocab_size, raw, -jnp.inf)
 
 
-def _likeliest(raw: Array, newest: Array, slots: Array, vocab_size: int) -> tuple[Logits, Chosen]:
+def likeliest(raw: Array, newest: Array, slots: Array, vocab_size: int) -> tuple[Logits, Chosen]:
     logits = Logits(raw, jax.nn.logsumexp(raw, axis=1))
     return logits, _chosen(lax.argmax(_known(raw, vocab_size), 1, jnp.int32), logits, newest, slots)
 

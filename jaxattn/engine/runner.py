@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.engine import programs
+from jaxattn.engine import programs, rounds
+from jaxattn.engine.compiled import Compiled
 from jaxattn.engine.fp8_pages import ScaledPages, calibrated_scales
-from jaxattn.engine.programs import Cache, Choices, Habits, Logits, Pool
+from jaxattn.engine.programs import BLANK_CHOICES, Cache, Choices, Habits, Logits, Pool
 from jaxattn.engine.request import ON_DEVICE, Request
 from jaxattn.engine.scheduler import Step, Work
 from jaxattn.inference.cache import cache_sharding, cache_types
-from jaxattn.inference.loop import COMPILER_OPTIONS
-from jaxattn.inference.sampling import sampling_settings
+from jaxattn.inference.loop import NOT_FINITE
 from jaxattn.model.gpt import GPT
 from jaxattn.model.weights import FlatModel
 
@@ -39,6 +39,7 @@ class Sizes:
     tokens: list[int]
     """Those of any other step. The last is the budget."""
     draft_rows: int  # the most of a step with drafted tokens, or 0
+    round_rows: int  # the largest bucket that decodes in rounds, or 0
     cache_dtype: Any = None  # fp8, or None for the model's
 
 
@@ -53,8 +54,9 @@ class Sent(NamedTuple):
     """A step that the device may still be running."""
 
     sampled: list[Work]
-    choices: jax.Array | None
+    choices: jax.Array | None  # a `Chosen.result`, or one for each step of a round
     scored: list[Scored]
+    steps: int = 1
 
 
 class Runner:
@@ -82,18 +84,14 @@ class Runner:
         self._habits = Habits(
             *(zeros(x, sizes.slots, config.vocab_size) for x in (jnp.int32, jnp.float32, bool))
         )
-        # Each slot's row of `Choices`. The last is the padding's.
-        blank = Choices(
-            sampling_settings([np.zeros(0, np.int32)]),
-            np.int32(0),
-            np.False_,
-            np.float32(0),
-            np.float32(0),
-            np.int32(0),
-        )
-        self._choices = jax.tree.map(lambda x: np.tile(x, (sizes.slots + 1, 1)), blank)
+        # A column for each slot. The last is the padding's.
+        self._choices = np.tile(BLANK_CHOICES.packed()[:, None], sizes.slots + 1)
+        self._stops = np.full((rounds.MOST_STOPS, sizes.slots + 1), NOT_FINITE, np.int32)
         self._is_plain = np.ones(sizes.slots + 1, bool)
-        self._programs = self._compile()
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            self._run = Compiled(threads, self._newest.sharding)
+            self._compile(self._run.add)
+        self._run.wait()
 
     def send(self, step: Step) -> Sent:
         """Returns at once."""
@@ -102,6 +100,10 @@ class Runner:
         sampled = [work for work in step.work if work.samples]
         ends = list(itertools.accumulate(work.size for work in step.work))
         slots: list[Any] = [work.request.slot for work in sampled]
+        if len(sampled) == ends[-1] <= self._sizes.round_rows:
+            hidden, result = self._round(sampled, slots, step.steps)
+            result.copy_to_host_async()
+            return Sent(sampled, result, self._score(hidden, step.work, ends), step.steps)
         if len(sampled) == ends[-1]:
             hidden, logits, result = self._decode(sampled, slots)
         else:
@@ -110,8 +112,8 @@ class Runner:
                 return Sent([], None, self._score(hidden, step.work, ends))
             places = [end - 1 for work, end in zip(step.work, ends, strict=True) if work.samples]
             rows = _padded([places, slots], _bucket(self._sizes.rows, len(slots)), (0, self._sizes.slots))
-            logits, (result, self._newest) = self._programs["head", rows.shape[1]](
-                self._model, hidden, self._newest, rows
+            logits, (result, self._newest) = self._run(
+                ("head", rows.shape[1]), self._model, hidden, self._newest, rows
             )
         if not self._is_plain[slots].all():
             result = self._choose(logits, sampled, slots)
@@ -123,13 +125,13 @@ class Runner:
         penalties = settings.presence_penalty, settings.frequency_penalty
         least = settings.min_new_tokens
         has_habits = bool(any(penalties) or settings.logit_bias or sampling.repetition_penalty != 1 or least)
-        row = Choices(sampling, 0, has_habits, *penalties, least)
-        for array, value in zip(jax.tree.leaves(self._choices), jax.tree.leaves(row), strict=True):
-            array[slot] = value
+        self._choices[:, slot] = Choices(0, sampling, has_habits, *penalties, least).packed()
+        stops = list(settings.eos_ids)[: rounds.MOST_STOPS - 1]
+        self._stops[:, slot] = stops + [NOT_FINITE] * (rounds.MOST_STOPS - len(stops))
         self._is_plain[slot] = sampling.is_greedy and not has_habits
         if request.has_shared:  # a step enters only the pages that it writes
             pages = list(_padded(request.pages, self._sizes.most_pages, (0,) * len(request.pages)))
-            tables = self._programs["pages"](self._cache.page_tables, slot, pages)
+            tables = self._run("pages", self._cache.page_tables, slot, pages)
             self._cache = self._cache._replace(page_tables=tables)
         if has_habits:
             vocab = self._habits.bias.shape[1]
@@ -138,22 +140,46 @@ class Runner:
             bias[list(settings.logit_bias)] = list(settings.logit_bias.values())
             is_eos = np.zeros(vocab, bool)
             is_eos[list(settings.eos_ids)] = True
-            self._habits = self._programs["habits"](
-                self._habits, slot, Habits(counts.astype(np.int32), bias, is_eos)
+            self._habits = self._run(
+                "habits", self._habits, slot, Habits(counts.astype(np.int32), bias, is_eos)
             )
 
     def _decode(self, work: list[Work], slots: list[Any]) -> tuple[jax.Array, Logits, jax.Array]:
         """For single tokens that all sample. Also returns the likeliest tokens."""
+        rows = self._rows(work, slots)
+        hidden, self._cache, logits, (result, self._newest) = self._run(
+            ("decode", rows.shape[1]), self._model, self._cache, self._newest, rows
+        )
+        return hidden, logits, result
+
+    def _round(self, work: list[Work], slots: list[Any], steps: int) -> tuple[jax.Array, jax.Array]:
+        """So many of `_decode`, each with its `_choose`."""
+        rows, size = self._rows(work, slots), self._sizes.page_size
+        bucket, pools = rows.shape[1], len(self._sizes.pools)
+        pages = [
+            [x.request.pages[pool][(x.start + steps - 1) // size] for x in work] for pool in range(pools)
+        ]
+        plan = rounds.Plan(
+            steps=np.full(bucket, steps, np.int32),
+            stops=self._stops[:, rows[2]],
+            choices=self._choice_rows(work, slots, bucket),
+            last_pages=_padded(pages, bucket, (0,) * pools),
+            rows=rows,
+        )
+        name = "round", bucket, bool(self._is_plain[slots].all())
+        hidden, self._cache, self._newest, self._habits, results = self._run(
+            name, self._model, self._cache, self._newest, self._habits, np.vstack(plan)
+        )
+        return hidden, results
+
+    def _rows(self, work: list[Work], slots: list[Any]) -> np.ndarray:
+        """Of `programs.decode`."""
         sizes, (requests, positions, *_) = self._sizes, zip(*work, strict=True)
         ids = [x.tokens[at] if at < len(x.tokens) else guess for x, at, _, _, _, guess in work]
         pages = [_pages_written(work, pool, sizes.page_size) for pool in range(len(sizes.pools))]
         is_long = [x.is_long for x in requests] if self._has_longrope else []
         bucket = _bucket(sizes.rows, len(work))
-        rows = _padded([ids, positions, slots, *pages, is_long], bucket, (*self._fills, 0))
-        hidden, self._cache, logits, (result, self._newest) = self._programs["decode", bucket](
-            self._model, self._cache, self._newest, rows
-        )
-        return hidden, logits, result
+        return _padded([ids, positions, slots, *pages, is_long], bucket, (*self._fills, 0))
 
     def _forward(self, work: list[Work], ends: list[int]) -> jax.Array:
         """`ends` has where each request's tokens end."""
@@ -173,19 +199,26 @@ class Runner:
         rows = _padded(
             [slots, starts + counts, counts, is_long], min(bucket, sizes.slots), (sizes.slots, 0, 0, 0)
         )
-        program = self._programs["forward", bucket]
-        hidden, self._cache = program(self._model, self._cache, self._newest, tokens, rows)
+        hidden, self._cache = self._run(
+            ("forward", bucket), self._model, self._cache, self._newest, tokens, rows
+        )
         return hidden
 
     def _choose(self, logits: Logits, sampled: list[Work], slots: list[Any]) -> jax.Array:
-        bucket = len(logits.raw)
+        rows = self._choice_rows(sampled, slots, bucket := len(logits.raw))
+        arguments = logits, self._newest, self._habits, rows
+        (result, self._newest), self._habits = self._run(("choose", bucket), *arguments)
+        return result
+
+    def _choice_rows(self, sampled: list[Work], slots: list[Any], bucket: int) -> np.ndarray:
+        """Of `programs.choose`."""
         guesses = [x.guess for x in sampled] if bucket <= self._sizes.draft_rows else []
         rows = _padded([slots, guesses], bucket, (self._sizes.slots, ON_DEVICE))
-        choices = jax.tree.map(lambda x: x[rows[0]], self._choices)
-        choices.index[: len(sampled), 0] = [x.start + x.size - x.request.prompt_length for x in sampled]
-        arguments = logits, self._newest, self._habits, rows, choices
-        (result, self._newest), self._habits = self._programs["choose", bucket](*arguments)
-        return result
+        choices = self._choices[:, rows[0]]
+        choices[0, : len(sampled)] = [
+            x.start + x.size - x.request.prompt_length for x in sampled
+        ]  # the index
+        return np.concatenate([rows, choices])
 
     def _score(self, hidden: jax.Array, work: list[Work], ends: list[int]) -> list[Scored]:
         wanted, places = [], []
@@ -202,53 +235,45 @@ class Runner:
         for first in range(0, len(wanted), _SCORED_ROWS):
             rows = _padded(np.transpose(places[first : first + _SCORED_ROWS]), _SCORED_ROWS, (0, 0))
             scored.append(
-                Scored(
-                    wanted[first : first + _SCORED_ROWS], self._programs["score"](self._model, hidden, rows)
-                )
+                Scored(wanted[first : first + _SCORED_ROWS], self._run("score", self._model, hidden, rows))
             )
         return scored
 
-    def _compile(self) -> dict[Any, Callable[..., Any]]:
-        """Each program is traced here, under the caller's settings, and compiled on a thread of its own."""
-        sizes, model = self._sizes, self._model
-        jobs: dict[Any, concurrent.futures.Future[Any]] = {}
-
-        def add(name: Any, function: Any, donated: tuple[int, ...], *arguments: Any, **static: Any) -> Any:
-            options: Any = {"compiler_options": COMPILER_OPTIONS, "static_argnames": tuple(static)}
-            lowered = jax.jit(function, donate_argnums=donated, **options).lower(*arguments, **static)
-            jobs[name] = pool.submit(lowered.compile)
-            return jax.tree.map(lambda x: x.update(sharding=self._newest.sharding), lowered.out_info)
-
-        integers = functools.partial(np.zeros, dtype=np.int32)
+    def _compile(self, add: Callable[..., Any]) -> None:
+        """With `Compiled.add`. What the head reads, and each bucket's logits, have one buffer each."""
+        sizes, model, pools = self._sizes, self._model, len(self._sizes.pools)
         state, vocab = (model, self._cache, self._newest), {"vocab_size": sizes.vocab_size}
         layout = {"pools": sizes.pools, "budget": sizes.tokens[-1]}
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            for size in reversed(sizes.tokens):
-                inputs = integers((3 + len(sizes.pools), size)), integers((4, min(size, sizes.slots)))
-                static = layout | {"most_chunks": min(sizes.most_chunks, size // 2)}
-                hidden, _ = add(("forward", size), programs.forward, (1,), *state, *inputs, **static)
-            for size in reversed(sizes.rows):
-                rows = integers((4 + len(sizes.pools), size))
-                _, _, logits, _ = add(
-                    ("decode", size), programs.decode, (1, 2), *state, rows, **layout, **vocab
-                )
-                if size <= sizes.slots:
-                    add(("head", size), programs.head, (2,), model, hidden, self._newest, rows[:2], **vocab)
-                choices = jax.tree.map(lambda x: x[rows[0]], self._choices)  # noqa: B023
-                arguments = logits, self._newest, self._habits, rows[:2], choices
-                add(
-                    ("choose", size),
-                    programs.choose,
-                    (1, 2),
-                    *arguments,
-                    has_drafts=size <= sizes.draft_rows,
-                    **vocab,
-                )
-            add("score", programs.score, (), model, hidden, integers((2, _SCORED_ROWS)), **vocab)
-            for name, arrays in (("pages", self._cache.page_tables), ("habits", self._habits)):
-                row = jax.tree.map(lambda x: np.zeros(x.shape[1], x.dtype), arrays)
-                add(name, programs.set_rows, (0,), arrays, np.int32(0), row)
-        return {name: job.result() for name, job in jobs.items()}
+        integers = functools.partial(np.zeros, dtype=np.int32)
+        inputs: tuple[Any, ...]
+        options: dict[str, Any]
+        for size in reversed(sizes.tokens):
+            inputs = *state, integers((3 + pools, size)), integers((4, min(size, sizes.slots)))
+            options = layout | {"most_chunks": min(sizes.most_chunks, size // 2), "into": {0: "hidden"}}
+            hidden, _ = add(("forward", size), programs.forward, *inputs, donated=(1,), **options)
+        for size in reversed(sizes.rows):
+            choosing = vocab | {"has_drafts": size <= sizes.draft_rows}
+            if size <= sizes.round_rows:
+                inputs = *state, self._habits, integers((rounds.plan_fields(pools), size))
+                options = choosing | {"pools": sizes.pools, "hidden": hidden, "into": {0: "hidden"}}
+                for is_plain in (False, True):
+                    name = "round", size, is_plain
+                    add(name, rounds.run, *inputs, donated=(1, 2, 3), is_plain=is_plain, **options)
+            else:
+                inputs, options = (*state, integers((4 + pools, size))), {"into": {0: "hidden", 2: size}}
+                logits = add(
+                    ("decode", size), programs.decode, *inputs, donated=(1, 2), **options | layout | vocab
+                )[2]
+            if size <= sizes.slots:
+                inputs = model, hidden, self._newest, integers((2, size))
+                logits, _ = add(("head", size), programs.head, *inputs, donated=(2,), into={0: size}, **vocab)
+            if not sizes.slots < size <= sizes.round_rows:
+                inputs = logits, self._newest, self._habits, integers((2 + programs.CHOICE_FIELDS, size))
+                add(("choose", size), programs.choose, *inputs, donated=(1, 2), **choosing)
+        add("score", programs.score, model, hidden, integers((2, _SCORED_ROWS)), **vocab)
+        for name, arrays in (("pages", self._cache.page_tables), ("habits", self._habits)):
+            row = jax.tree.map(lambda x: np.zeros(x.shape[1], x.dtype), arrays)
+            add(name, programs.set_rows, arrays, np.int32(0), row, donated=(0,))
 
 
 def _pages_written(work: list[Work], pool: int, page_size: int) -> list[int]:

@@ -29,6 +29,8 @@ class Step(NamedTuple):
     work: list[Work]
     admitted: list[Request]
     """Those that are new to their slots."""
+    steps: int = 1
+    """Above 1 it is a round: `work` is the first, and each request goes on by a token a step."""
 
 
 class Scheduler:
@@ -85,8 +87,20 @@ class Scheduler:
                 self._publish(request)
         return step
 
+    def extend(self, step: Step, count: int) -> Step:
+        """Make a round of up to `count` steps from one that was just scheduled, if it only decodes."""
+        if not all(x.samples and x.size == 1 and not x.request.settings.top_logprobs for x in step.work):
+            return step
+        more = count - 1
+        for work in step.work:
+            more = more and self.reserve(work.request, more)
+        for work in step.work:
+            work.request.computed += more
+            work.request.pending += more
+        return step._replace(steps=1 + more)
+
     def reserve(self, request: Request, count: int) -> int:
-        """How many of `count` drafted tokens may follow its scheduled one. They take only free pages."""
+        """How many of `count` more tokens may follow its scheduled one. They take only free pages."""
         end = min(request.computed + count, request.prompt_length + request.settings.max_new_tokens - 1)
         if self.switch and not request.is_long:
             end = min(end, self.switch)

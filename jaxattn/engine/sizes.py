@@ -4,18 +4,22 @@ from typing import Any
 
 import jax
 
+from jaxattn.attention import dispatch
 from jaxattn.engine.pages import pages_seen
 from jaxattn.engine.programs import Pool
 from jaxattn.engine.runner import Sizes
 from jaxattn.engine.speculation import MOST_REQUESTS, MOST_ROWS
 from jaxattn.errors import InputError
+from jaxattn.hardware import hardware_of
 from jaxattn.inference import checks
 from jaxattn.inference.cache import spare_bytes, token_bytes
 from jaxattn.model.gpt import GPT
 from jaxattn.model.tensor_parallel import TensorParallelGPT
 from pallas_kernels.common.contract import LEAST_PAGE
+from pallas_kernels.hopper.tiles import MAX_DECODE_DIM
 
 _MOST_CHUNKS = 16
+_ROUND_ROWS = 8  # with more, the device's step outlasts the host's, and rounds have not been seen to gain
 _CACHE_SHARE = 0.85  # of what the weights and a step leave
 _CPU_CACHE_BYTES = 2**30
 _WINDOW_SHARE = 2 / 3  # of the pages that equal pools would have. Long requests gain, and short ones lose.
@@ -96,7 +100,19 @@ def choose_sizes(
         rows=sorted(rows),
         tokens=_buckets(budget, factor, fewest_tokens),
         draft_rows=draft_rows,
+        round_rows=max([0, *(x for x in rows if x <= _ROUND_ROWS)]) * has_rounds(model, device),
         cache_dtype=cache_dtype,
+    )
+
+
+def has_rounds(model: GPT, device: Any) -> bool:
+    """Whether a loop of steps is one CUDA graph. Around Triton's kernels or collectives, the host runs it."""
+    if (hardware_of(device).capability or (0, 0))[0] != 9 or isinstance(model, TensorParallelGPT):
+        return False
+    layers = [block.attention for block in model.blocks]
+    return dispatch.Request.of(model.implementation).implementation in ("auto", "hopper") and all(
+        x.dtype.itemsize == 2 and all(dim <= MAX_DECODE_DIM and not dim % 8 for _, dim in x.cache_shapes)
+        for x in layers
     )
 
 

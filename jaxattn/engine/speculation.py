@@ -14,6 +14,7 @@ MOST_ROWS = 32
 """Of a step with drafts. Up to here a GPU waits for the weights anyway."""
 MOST_REQUESTS = MOST_ROWS // 2
 _PAUSES = (1, 8, 32, 128)  # in steps, after so many tries in a row of which nothing was accepted
+_ALERT_STEPS = 16  # after a gain, in which the next draft is likely
 
 
 class Drafter(Protocol):
@@ -29,13 +30,18 @@ class Speculator:
 
     def __init__(self, drafter: Drafter, scheduler: Scheduler, most_tokens: int, rows: int) -> None:
         self._drafter, self._scheduler, self._most_tokens, self._rows = drafter, scheduler, most_tokens, rows
-        self._steps = 0
+        self._steps = self._alert_until = 0
         self._tried: dict[Request, int] = {}  # with the length that each then had
         self.drafted = 0
 
-    def must_wait(self) -> bool:
-        """Asked once a step: whether to wait for the tokens in flight, and then to call `schedule`."""
-        self._steps += 1
+    @property
+    def longest_round(self) -> int:
+        """Of steps with no draft. A chance for one is seen only between rounds."""
+        return 2 if self._steps < self._alert_until else 4
+
+    def must_wait(self, steps: int) -> bool:
+        """Asked once a launch: whether to wait for the `steps` in flight, and then to call `schedule`."""
+        self._steps += steps
         if self._tried:
             return True
         self._tried = dict.fromkeys(self._hopeful(self._scheduler.running), 0)
@@ -83,6 +89,7 @@ class Speculator:
     def _judge(self, request: Request, has_gained: bool) -> None:
         if has_gained:
             request.misses = request.resumes = 0
+            self._alert_until = self._steps + _ALERT_STEPS
             return
         pause, request.misses = _PAUSES[min(request.misses, len(_PAUSES) - 1)], request.misses + 1
         request.resumes = (self._steps // pause + 1) * pause  # paused requests try again in the same step

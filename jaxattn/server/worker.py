@@ -138,7 +138,7 @@ class Worker:
         before, old = time.perf_counter(), self._engine.stats
         clock = time.thread_time()
         progressed = self._engine.step()
-        now, tokens = time.perf_counter(), len(progressed)
+        now = time.perf_counter()
         urgent: set[Job] = set()
         for request in progressed:
             job = self._jobs[request]
@@ -150,7 +150,6 @@ class Worker:
                 if job.is_followed:
                     urgent.add(job)
             if request.finish_reason is not None:
-                tokens -= request.finish_reason == "error" or not request.settings.max_new_tokens
                 del self._jobs[request]
                 urgent.add(job)
             elif job.is_followed:
@@ -159,9 +158,10 @@ class Worker:
         woken = urgent.union(itertools.islice(due, allowance))
         for job in woken:
             due.pop(job, None)
-        metrics.step.observe(now - before)
         new = self._engine.stats
-        metrics.new_tokens.inc(tokens + new.accepted - old.accepted)
+        for _ in range(steps := max(new.steps - old.steps, 1)):
+            metrics.step.observe((now - before) / steps)
+        metrics.new_tokens.inc(new.new_tokens - old.new_tokens)
         metrics.preemptions.inc(new.preemptions - old.preemptions)
         if new.drafted:
             metrics.drafted.inc(new.drafted - old.drafted)
