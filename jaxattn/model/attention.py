@@ -20,7 +20,8 @@ from jaxattn.model.layers import (
     residual_std,
     subkey,
 )
-from jaxattn.model.rope import Rotation, rotate, rotate_leading
+from jaxattn.model.rope import Rotation, rotate_leading, rotate_packed
+from jaxattn.ops.head_norm import norm_and_rotate
 
 
 class Attention(nnx.Module):
@@ -81,14 +82,21 @@ class Attention(nnx.Module):
             **({} if self.sinks is None else {"sinks": self.sinks[...].astype(jnp.float32)}),
         }
 
+    @property
+    def _packs(self) -> bool:
+        """Whether `_attend_packed` does all that this config asks for."""
+        config = self.config
+        takes_norms = config.norm == "rms" and config.position_encoding == "rope"
+        return config.sets_only({*FUSABLE_FIELDS, "qk_norm"} if takes_norms else FUSABLE_FIELDS)
+
     def __call__(self, x: Stream, context: Context) -> tuple[DeferredBias, LayerCache]:
         options = self.options
         if context.dropout_rng is not None and (rate := self.config.attention_dropout_rate):
             key = subkey(context.dropout_rng, 0)
             key = key if self.shards == 1 else subkey(key, jax.lax.axis_index(TENSOR))
             options |= {"dropout_rate": rate, "dropout_rng": key}
-        backend, is_known = context.backend, self.config.sets_only(FUSABLE_FIELDS)
-        if is_known and isinstance(backend, WholeSequence) and backend.takes_packed:
+        backend = context.backend
+        if self._packs and isinstance(backend, WholeSequence) and backend.takes_packed:
             out, cache = self._attend_packed(x, context.rotation, backend, **options), None
         else:
             out, cache = self._attend(x, context, **options)
@@ -133,6 +141,13 @@ class Attention(nnx.Module):
         heads, kv_heads = self.heads
         qkv, bias = projected = project(self.qkv, x, self.implementation)
         if rotation is not None:  # the bias is rotated too, so attention cannot add it
-            qkv, bias = rotate(projected.added(self.implementation), rotation, heads + kv_heads), None
+            qkv, bias = self._prepared_packed(projected.added(self.implementation), rotation), None
         with jax.named_scope("attention"):
             return backend.attend_packed(qkv, bias, heads=heads, kv_heads=kv_heads, **options)
+
+    def _prepared_packed(self, qkv: Stream, rotation: Rotation) -> Stream:
+        if self.query_norm is None or self.key_norm is None:
+            return rotate_packed(qkv, rotation, *self.heads)
+        (heads, kv_heads), gains = self.heads, jnp.stack([self.query_norm.gain, self.key_norm.gain])
+        options: Any = {"eps": self.config.norm_eps, "implementation": self.implementation}
+        return norm_and_rotate(qkv, gains, rotation, heads=heads, kv_heads=kv_heads, **options)

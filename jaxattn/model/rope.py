@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxattn.attention.packed import split_heads
 from jaxattn.model.config import GPTConfig
 
 
@@ -111,6 +112,23 @@ def rotate_leading(x: Float[Array, "batch length heads dim"], rotation: Rotation
     if (size := 2 * rotation.cos.shape[-1]) == x.shape[-1]:
         return rotate(x, rotation)
     return jnp.concatenate([rotate(x[..., :size], rotation), x[..., size:]], axis=-1)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def rotate_packed(
+    x: Float[Array, "batch length width"], rotation: Rotation, heads: int, kv_heads: int
+) -> Array:
+    """Rotate the queries and keys of a QKV projection."""
+    return rotate(x, rotation, heads + kv_heads)
+
+
+@rotate_packed.defjvp
+def _rotate_parts(heads: int, kv_heads: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Part by part, so that XLA joins dQ, dK and dV in the pass that turns them back. Angles are constant."""
+    (x, rotation), tangent = primals, tangents[0]
+    query, key, value, _ = split_heads(tangent, heads, kv_heads)
+    parts = rotate(query, rotation), rotate(key, rotation), value
+    return rotate_packed(x, rotation, heads, kv_heads), jnp.concatenate(parts, 2).reshape(x.shape)
 
 
 def rotate(x: Float[Array, "batch length ..."], rotation: Rotation, heads: int | None = None) -> Array:

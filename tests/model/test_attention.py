@@ -24,6 +24,7 @@ SHARDED = ContextParallel(batch_axis="data", context_axis="context", strategy="r
 WHOLE = WholeSequence()
 ROWS = jax.P("data")
 ROPE = {"position_encoding": "rope", "num_kv_heads": 1}
+NORMS = ROPE | {"qk_norm": True, "norm": "rms"}
 
 
 class Identity(Linear):
@@ -105,6 +106,38 @@ def test_a_packed_rotation_is_that_of_the_query_and_the_key(rows):
     np.testing.assert_allclose(*pull(projected[::-1]), *pull_parts(projected[::-1]), atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("settings", "length"),
+    [(ROPE, 5), (NORMS, 5), pytest.param(NORMS, 128, marks=pytest.mark.exhaustive, id="on the kernels")],
+    ids=str,
+)
+@pytest.mark.usefixtures("hopper")
+def test_the_packed_layer_has_the_plain_layers_gradients_on_shards(settings, length, monkeypatch):
+    config = GPTConfig(num_heads=2, width=128, **settings)
+    layer = layer_of(config, None if length > 5 else "xla")
+    for seed, norm in enumerate(filter(None, (layer.query_norm, layer.key_norm))):
+        norm.weight[...] = reference.draw((64,), "float32", seed)
+    x, d_out = (reference.draw((2, length, 128), "float16", seed) for seed in (0, 1))
+
+    def run(layer, backend):
+        def heads(layer, x):
+            return layer(x, Context(backend, rotation_at(config, jnp.arange(length)[None])))[0].values
+
+        if backend is SHARDED:
+            specs = {"in_specs": (jax.P(), ROWS), "out_specs": ROWS}
+            heads = jax.shard_map(heads, mesh=mesh_of(jax.devices()[:2]), **specs)
+        traced = jax.jit(lambda *x: ((found := jax.vjp(heads, *x))[0], found[1](d_out))).trace(layer, x)
+        return "head_norm_backward" in str(traced.jaxpr), jax.tree.leaves(traced.lower().compile()(layer, x))
+
+    has_kernels, got = run(layer, SHARDED)
+    assert has_kernels == (length > 5)
+    monkeypatch.setattr(Attention, "_packs", False)
+    layer.implementation = "xla"
+    for mine, want in zip(got, run(layer, WHOLE)[1], strict=True):
+        mine, want = np.asarray(mine, np.float64), np.asarray(want, np.float64)
+        assert np.linalg.norm(mine - want) <= 2 * float(jnp.finfo("float16").eps) * np.linalg.norm(want)
+
+
 def compiled_passes(settings, backward, shards):
     """The count of kernels, XLA's own passes that write an activation, and what ptxas said."""
     config = GPTConfig(num_heads=4, width=256, **settings)
@@ -154,3 +187,9 @@ def test_xla_copies_nothing_between_the_projection_and_the_kernels(
     assert found == [kernels, passes]
     assert "Performance Loss" not in ptxas
     assert max(map(int, re.findall(r"(\d+) bytes spill stores", ptxas))) <= 64
+
+
+@pytest.mark.exhaustive
+def test_query_and_key_norms_take_one_kernel_each_way(on_h100):
+    *found, _ = on_h100(compiled_passes, NORMS, "recompute", 1)
+    assert found == [3 + 2 + 1, []]  # and the bias's own
