@@ -156,6 +156,17 @@ def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_sound(engine, ctrl_c):
     assert tiny.shortfall(tiny.model(), prompt, completion.tokens).max() == 0
 
 
+def test_hidden_states_and_logits_stay_where_they_are(engine):
+    def addresses():
+        engine.generate(tiny.prompts(30, 3), max_new_tokens=4, temperature=1.0)
+        held = jax.tree.leaves(list(engine._runner._run._buffers.values()))
+        return held, [x.unsafe_buffer_pointer() for x in held]
+
+    (old, before), (_, after) = addresses(), addresses()
+    assert before == after
+    assert [x.is_deleted() for x in old] == [True] * 3
+
+
 def test_no_new_tokens_still_scores_the_prompt(engine):
     (prompt,) = tiny.prompts(192)
     run(engine, request := engine.request(prompt, max_new_tokens=0, prompt_logprobs=True, top_logprobs=1))

@@ -122,7 +122,7 @@ def compile_for_absent_gpu(size, is_fp8):
     with tempfile.TemporaryDirectory() as folder:
         program = lowered.compile({"xla_dump_to": folder})
         operations = "".join(path.read_text() for path in Path(folder).glob("*after_thunk_passes.txt"))
-    products = set(re.findall(r"matvec_[a-z]+", lowered.as_text()))
+    products = set(re.findall(r"matvec_[a-z]+|(?<=@)_launch", lowered.as_text()))
     return operations, products, program.memory_analysis().temp_size_in_bytes / (2 * pages * 16 * 8 * 64)
 
 
@@ -132,5 +132,6 @@ def test_a_step_is_one_command_buffer_and_nothing_copies_the_cache(size, is_fp8)
     with absent_gpu.process_for("H100") as run:
         operations, products, scratch = run(compile_for_absent_gpu, size, is_fp8)
     assert re.findall(r"^\d+: (\w+)", operations, re.MULTILINE) == ["kCommandBuffer"]
-    assert products == {"matvec_heads", "matvec_add", "matvec_activate", "matvec_logits"}
+    blocks = {"_launch"} if size == 1 else {"matvec_heads", "matvec_add", "matvec_activate"}
+    assert products == {*blocks, "matvec_logits"}
     assert scratch < 0.01
