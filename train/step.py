@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 from jaxattn.attention.vjp import RESIDUAL_NAME
@@ -20,7 +21,7 @@ from jaxattn.model import GPT
 from jaxattn.model.backends import Context, WholeSequence
 from jaxattn.model.block import Block, Kept, run_block
 from jaxattn.model.fp8 import with_fp8
-from jaxattn.model.layers import Residual
+from jaxattn.model.layers import Norm, Residual
 from jaxattn.model.lora import is_factor
 from jaxattn.model.tensor_parallel import own_shard
 from jaxattn.model.weights import map_weights, named_weights, with_weights
@@ -153,7 +154,10 @@ class Learner:
         """What this device's tokens add to the loss and to its gradient."""
         scale_or_one = 1.0 if scale is None else scale
         trained = {name: weights[name] for name in self.trained}
-        learner = dataclasses.replace(self, model=with_fp8(self.model)) if self.fp8 else self
+        model = with_fp8(self.model) if self.fp8 else nnx.clone(self.model)
+        if scale is not None:
+            model.set_attributes(Norm, narrow_gradient=True)
+        learner = dataclasses.replace(self, model=model)
 
         def objective(trained: Weights, part: Batch, key: jax.Array) -> tuple[jax.Array, Losses]:
             total, balance = learner._losses(weights | trained, part, key, scale_or_one / count)
@@ -198,8 +202,9 @@ class Learner:
             backend = WholeSequence(batch.documents, model.backward)
             x, kept = model.forward(batch.tokens, batch.positions, backend, dropout_rng=key)
         routings = [layer.routing for layer in kept if layer.routing is not None]
+        summed_loss = type(self.model).summed_loss  # a shard is always a plain `GPT`
         return Losses(
-            model.summed_loss(model.normalise(x), batch.targets, factor, sparse=self.sparse_targets),
+            summed_loss(model, model.normalise(x), batch.targets, factor, sparse=self.sparse_targets),
             Balance.of(routings, batch, sharded=self.placement is not None) if routings else None,
         )
 

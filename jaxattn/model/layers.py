@@ -161,6 +161,9 @@ class Embedding(Linear):
 class Norm(nnx.Module):
     """LayerNorm or RMSNorm over the last axis. The result is float32, whatever the input."""
 
+    narrow_gradient = False
+    """As in `ops.add_and_norm`. It is for float16 under a loss scale."""
+
     def __init__(self, config: GPTConfig, width: int, *, dtype: DTypeLike) -> None:
         self.centred = config.norm == "layer"
         self.eps, self.unit_offset = config.norm_eps, config.norm_unit_offset
@@ -176,9 +179,15 @@ class Norm(nnx.Module):
 
     def add_and_norm(self, x: Residual, dtype: DTypeLike, implementation: str | None) -> Normed:
         """Adds the pending update to the stream, and norms the sum for a layer that computes in `dtype`."""
-        operands = *x, self.gain, value_of(self.bias)
         return ops.add_and_norm(
-            *operands, centred=self.centred, eps=self.eps, dtype=dtype, implementation=implementation
+            *x,
+            self.gain,
+            value_of(self.bias),
+            centred=self.centred,
+            eps=self.eps,
+            dtype=dtype,
+            implementation=implementation,
+            narrow_gradient=self.narrow_gradient,
         )
 
 

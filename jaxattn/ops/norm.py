@@ -27,11 +27,15 @@ def add_and_norm(
     eps: float,
     dtype: DTypeLike,
     implementation: str | None = None,
+    narrow_gradient: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """`stream + update + update_bias`, rounded once to the stream's dtype, and its norm in `dtype`.
 
     Both are computed in float32. Without an update, the first result is `stream`: use it in its place, and
     the backward pass adds its two gradients as it goes.
+
+    With `narrow_gradient`, the kernel keeps the stream's gradient in the update's dtype. That gradient is
+    also the update's, so it must fit there anyway.
     """
     vectors = jax.tree.map(lambda x: x.astype(jnp.float32), NormVectors(update_bias, weight, bias))
     hardware = pass_hardware(stream.shape[-1], stream, update, *vectors, implementation=implementation)
@@ -40,7 +44,8 @@ def add_and_norm(
         return total, norm_xla(total, vectors.weight, vectors.bias, centred=centred, eps=eps).astype(dtype)
     update_dtype = None if update is None else update.dtype
     setting = NormSetting(hardware, centred, eps, jnp.dtype(dtype), update_dtype)
-    total, normed = _add_and_norm(setting, *vary_together((*as_rows((stream, update)), vectors)))
+    operation = _narrow if narrow_gradient and update is not None else _add_and_norm
+    total, normed = operation(setting, *vary_together((*as_rows((stream, update)), vectors)))
     return total.reshape(stream.shape), normed.reshape(stream.shape)
 
 
@@ -87,6 +92,14 @@ def _pull_back(setting: NormSetting, operands: Any, saved: Any, cotangents: Any,
     return _backward(setting, (outputs[0], moments, operands[2]), given)
 
 
+def _narrow_pull_back(setting: NormSetting, operands: Any, saved: Any, cotangents: Any, wanted: Any) -> Any:
+    """Between two norms, XLA cancels the one's widening against the other's rounding."""
+    d_total = jnp.zeros_like(operands[0]) if cotangents[0] is None else cotangents[0]
+    narrowed = d_total.astype(setting.update_dtype), cotangents[1]
+    d_stream, *others = _pull_back(setting, operands, saved, narrowed, wanted)
+    return d_stream.astype(d_total.dtype), *others
+
+
 def _twin(setting: NormSetting, stream: jax.Array, update: jax.Array | None, vectors: NormVectors) -> Any:
     total = add_xla(stream, update, vectors.update_bias)
     normed = norm_xla(total, vectors.weight, vectors.bias, centred=setting.centred, eps=setting.eps)
@@ -94,3 +107,4 @@ def _twin(setting: NormSetting, stream: jax.Array, update: jax.Array | None, vec
 
 
 _add_and_norm = Operation(lambda *arguments: _forward(*arguments)[0], _forward, _pull_back, _twin)
+_narrow = _add_and_norm._replace(backward=_narrow_pull_back)

@@ -88,7 +88,10 @@ def backward(
     cotangents: tuple[jax.Array, jax.Array],
     setting: NormSetting,
 ) -> tuple[jax.Array, jax.Array | None, NormVectors]:
-    """From the cotangents of the sum and of its norm: those of stream, update and vectors."""
+    """From the cotangents of the sum and of its norm: those of stream, update and vectors.
+
+    The stream's has the dtype of the sum's.
+    """
     strips = _strips(total)
     starts, blocks = [strips.start(strip) for strip in range(strips.count)], len(total) // strips.rows
     programs = min(blocks, setting.hardware.multiprocessors * PROGRAMS_PER_MULTIPROCESSOR)
@@ -125,7 +128,7 @@ def backward(
             for strip, at in zip(sums[name], starts, strict=True):
                 strips.store_for_columns(partial.at[program, index], at, strip)
 
-    dtypes = total.dtype, setting.update_dtype  # if they are equal, one array serves both
+    dtypes = cotangents[0].dtype, setting.update_dtype  # if they are equal, one array serves both
     out_type = (
         [jax.ShapeDtypeStruct(total.shape, dtype) for dtype in dict.fromkeys(dtypes) if dtype is not None],
         jax.ShapeDtypeStruct((programs, len(summed), strips.width), jnp.float32),

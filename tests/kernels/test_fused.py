@@ -158,6 +158,20 @@ def test_sum_and_norm(kernels, shape, stream_dtype, dtype, centred, has):
     assert_close(got, in_float64(exact, operands, cotangents), slack=slack)
 
 
+@pytest.mark.parametrize("kernels", ["pallas"], indirect=True)
+@pytest.mark.parametrize("shape", [(4, 128), on_gpu((4096, 768))], ids=str)
+def test_a_narrow_gradient_of_the_stream_is_that_of_the_update(kernels, shape):
+    operands = norm_operands(shape, F32, F16, ALL)
+    cotangents = draw(shape, F16, 5).astype(F32), draw(shape, F16, 6)
+    ours = functools.partial(ops.add_and_norm, centred=True, eps=EPS, dtype=F16)
+    (_, (_, *wanted)), (_, (d_stream, *got)) = (
+        run(functools.partial(ours, narrow_gradient=x), operands, cotangents, kernels=True)
+        for x in (False, True)
+    )
+    assert_close(got, [np.asarray(x, np.float64) for x in wanted], roundings=2)
+    np.testing.assert_array_equal(d_stream, got[0].astype(F32), strict=True)
+
+
 def exact_cross_entropy(targets):
     def loss(hidden, head):
         chosen = jnp.take_along_axis(
