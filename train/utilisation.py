@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxattn.architectures.layout import slots
 from jaxattn.model import GPTConfig
-from jaxattn.model.fp8 import fp8_layers
+from jaxattn.model.fp8 import fp8_layers, has_fp8_head
 from jaxattn.model.weights import abstract_model
 
 _TABLES = ("token_embedding", "position_embedding", "layer_inputs.table", "head")
@@ -46,8 +46,13 @@ def operations_per_token(
 
 
 def fp8_weights(shape: GPTConfig) -> int:
-    layers = fp8_layers(abstract_model(shape, dtype=jnp.bfloat16))
-    return sum(math.prod(layer.weight.shape) for layer in layers.values())
+    """Of `matrix_weights`. An expert's count two thirds, since their own gradient is in 16 bits."""
+    model = abstract_model(shape, dtype=jnp.bfloat16)
+    sides = [layer.weight.shape for layer in fp8_layers(model).values()]
+    dense = (
+        sum(math.prod(x) for x in sides if len(x) == 2) + has_fp8_head(model) * shape.width * shape.vocab_size
+    )
+    return dense + sum(math.prod(x[1:]) * shape.experts_per_token for x in sides if len(x) == 3) * 2 // 3
 
 
 def matrix_weights(shape: GPTConfig) -> int:

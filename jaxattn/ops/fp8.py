@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.lax import DotAlgorithmPreset
+from jax.lax import DotAlgorithmPreset as Preset
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxattn.errors import InputError, UnsupportedError
@@ -77,36 +78,35 @@ def _cast(source: Source, form: Cast, hardware: Hardware | None) -> tuple[Scaled
     return cast_transpose(source, form, hardware)
 
 
-def _dot(left: Array, right: Array, scale: Array, algorithm: DotAlgorithmPreset) -> Array:
-    """XLA makes this one cuBLASLt call. bfloat16 holds the scale exactly, and has room for unscaled sums."""
-    dot = functools.partial(
-        jax.lax.dot_general, dimension_numbers=(([1], [1]), ([], [])), preferred_element_type=jnp.bfloat16
+def dot(left: Scaled, right: Scaled, *, fast: bool = False, dtype: DTypeLike = jnp.bfloat16) -> Array:
+    """`left @ right.T`, which XLA makes one cuBLASLt call. If `fast`, sums have fewer bits than float32's.
+
+    bfloat16 holds the scale exactly, and has room for unscaled sums.
+    """
+    product = functools.partial(
+        jax.lax.dot_general, dimension_numbers=(([1], [1]), ([], [])), preferred_element_type=dtype
     )
 
     def emulated(left: Array, right: Array) -> Array:
-        return dot(left.astype(jnp.bfloat16), right.astype(jnp.bfloat16))
+        return product(left.astype(jnp.bfloat16), right.astype(jnp.bfloat16))
 
-    by_cublaslt = functools.partial(dot, precision=algorithm)
-    sums = jax.lax.platform_dependent(left, right, cuda=by_cublaslt, default=emulated)
-    return sums * scale.astype(jnp.bfloat16)
+    algorithm = Preset.ANY_F8_ANY_F8_F32_FAST_ACCUM if fast else Preset.ANY_F8_ANY_F8_F32
+    by_cublaslt = functools.partial(product, precision=algorithm)
+    sums = jax.lax.platform_dependent(left.codes, right.codes, cuda=by_cublaslt, default=emulated)
+    return sums * (left.scale * right.scale).astype(dtype)
 
 
 type _Saved = tuple[Scaled, Scaled]  # a product's input and weight, without their `codes`
 
 
 def _forward(x: Scaled, weight: Array, implementation: str | None) -> tuple[Array, _Saved]:
-    """Only here may the tensor cores keep their partial sums in fewer bits than float32's."""
     matrix, _ = cast(Source(weight), Cast(E4M3), implementation)
-    out = _dot(x.codes, matrix.codes, x.scale * matrix.scale, DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM)
-    return out, (x._replace(codes=None), matrix._replace(codes=None))
+    return dot(x, matrix, fast=True), (x._replace(codes=None), matrix._replace(codes=None))
 
 
 def _backward(saved: _Saved, d_out: Scaled) -> tuple[Array, Array]:
-    (x, weight), exact = saved, DotAlgorithmPreset.ANY_F8_ANY_F8_F32
-    return (
-        _dot(d_out.codes, weight.transposed, d_out.scale * weight.scale, exact),
-        _dot(d_out.transposed, x.transposed, d_out.scale * x.scale, exact),
-    )
+    x, weight = saved
+    return dot(d_out, weight.T), dot(d_out.T, x.T)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -26,6 +26,7 @@ from pallas_kernels.matmul.quantized import Quantized
 from pallas_kernels.triton import toolchain
 
 type Tokens = Literal["in", "out"] | None
+MIRRORED: dict[Tokens, Tokens] = {"in": "out", "out": "in", None: None}  # for the input's gradient
 
 
 class Groups(NamedTuple):
@@ -181,8 +182,7 @@ def _forward(form: _Form, x: Array, weights: Array | Quantized, groups: Groups) 
 @functools.partial(jax.jit, static_argnums=0)
 def _backward(form: _Form, x: Array, weights: Array | Quantized, groups: Groups, d_out: Array) -> Any:
     """XLA drops a gradient that nobody wants."""
-    mirrored: dict[Tokens, Tokens] = {"in": "out", "out": "in", None: None}
-    back = form._replace(transposed=not form.transposed, tokens=mirrored[form.tokens], unpacks=False)
+    back = form._replace(transposed=not form.transposed, tokens=MIRRORED[form.tokens], unpacks=False)
     if isinstance(weights, Quantized):
         return _forward(back, d_out, weights, groups), None, None
     sides = [Rows(a, groups.tokens if f.tokens == "in" else None) for a, f in ((x, form), (d_out, back))]

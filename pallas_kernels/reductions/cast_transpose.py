@@ -69,7 +69,7 @@ def cast_transpose(source: Source, cast: Cast, hardware: Hardware) -> tuple[Scal
             tiles.write(program + turn * programs, source, scale, *matrices)
 
     out_type = (
-        [jax.ShapeDtypeStruct(sides, cast.dtype) for sides in (shape, shape[::-1])],
+        [jax.ShapeDtypeStruct(sides, cast.dtype) for sides in (shape, shape[::-1])[: 1 + cast.transposes]],
         jax.ShapeDtypeStruct((tiles.count,), jnp.float32) if fp8.is_sampled(source) else None,
         jax.ShapeDtypeStruct((shape[0] // TILE[0], shape[1]), jnp.float32)
         if fp8.sums_columns(source)
@@ -84,7 +84,8 @@ def cast_transpose(source: Source, cast: Cast, hardware: Hardware) -> tuple[Scal
         )
         run(fp8_recast, programs, None, (source, first[None], scale[None], refs))
         matrices = [jax.freeze(ref) for ref in refs]
-    return vary_like((Scaled(matrices[0], matrices[1], scale), None if sums is None else sums.sum(0)), source)
+    result = Scaled(matrices[0], matrices[1] if cast.transposes else None, scale)
+    return vary_like((result, None if sums is None else sums.sum(0)), source)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,26 +113,31 @@ class _Tiles:
         columns = [span(tile - down * self.across, TILE[1], self.width, offset) for offset in offsets]
         return span(down, TILE[0], self.rows), columns
 
-    def write(self, tile: Index, source: Source, scale: Ref, matrix: Ref, transposed: Ref) -> list[jax.Array]:
+    def write(self, tile: Index, source: Source, scale: Ref, *matrices: Ref) -> list[jax.Array]:
         """Returns the values before the cast."""
         (rows, places), factor = self.place(tile), 1 / scale[0]
 
         def load(ref: Ref, columns: Any) -> jax.Array:
             return plgpu.load(ref.at[rows, columns], layout=LAYOUT, optimized=False).astype(jnp.float32)
 
-        def bias(columns: Any) -> jax.Array:
-            row = plgpu.load(source.bias.at[columns], layout=LAYOUT.reduce(0), optimized=False)
-            return plgpu.layout_cast(lax.broadcast_in_dim(row, TILE, [1]), LAYOUT)
+        def along(axis: int, ref: Ref) -> jax.Array:
+            vector = plgpu.load(ref, layout=LAYOUT.reduce(1 - axis), optimized=False)
+            return plgpu.layout_cast(lax.broadcast_in_dim(vector, TILE, [axis]), LAYOUT)
 
         halves = [load(source.x, columns) for columns in places]
         d_out = None if source.d_out is None else load(source.d_out, places[0])
         if source.bias is not None:
-            halves = [half + bias(columns) for half, columns in zip(halves, places, strict=True)]
+            halves = [half + along(1, source.bias.at[at]) for half, at in zip(halves, places, strict=True)]
+        if source.lse is not None:
+            columns = plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, TILE, 1), LAYOUT)
+            is_target = columns == along(0, source.targets.at[rows]) - places[0].start
+            halves = [fp8.softmax_gradient(halves[0], along(0, source.lse.at[rows]), is_target)]
         values = self.cast.values(halves, d_out)
         for part, columns in zip(values, places, strict=False):
             codes = (part * factor).astype(self.cast.dtype)
-            store_directly(matrix.at[rows, columns], codes)
-            store_directly(transposed.at[columns, rows], transpose(codes))
+            store_directly(matrices[0].at[rows, columns], codes)
+            if self.cast.transposes:
+                store_directly(matrices[1].at[columns, rows], transpose(codes))
         return values
 
 

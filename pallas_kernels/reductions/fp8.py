@@ -9,6 +9,7 @@ not fit, the cast is repeated. Nothing overflows, and nothing is remembered from
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -29,11 +30,16 @@ _LEAST_SCALE = 2.0**-60  # so that the product of two is a normal number
 
 
 class Source(NamedTuple):
-    """What a cast reads: bfloat16 [rows, width], a float32 [width], and the gradient of an activation."""
+    """What a cast reads: bfloat16 [rows, width], a float32 [width], and the gradient of an activation.
+
+    With each row's `lse` and `targets`, `x + bias` are logits, and the gradient of their loss is cast.
+    """
 
     x: Any
     bias: Any = None
     d_out: Any = None
+    lse: Any = None
+    targets: Any = None
 
 
 class Scaled(NamedTuple):
@@ -43,6 +49,10 @@ class Scaled(NamedTuple):
     transposed: Any
     scale: Any
 
+    @property
+    def T(self) -> "Scaled":
+        return Scaled(self.transposed, self.codes, self.scale)
+
 
 @dataclasses.dataclass(frozen=True)
 class Cast:
@@ -51,6 +61,7 @@ class Cast:
     dtype: jnp.dtype
     activation: str | None = None
     gated: bool = False
+    transposes: bool = True
 
     def values(self, halves: list[jax.Array], d_out: jax.Array | None) -> list[jax.Array]:
         """In float32, from `x + bias`, or its two halves if gated. The results lie side by side."""
@@ -61,6 +72,11 @@ class Cast:
         if d_out is None:
             return [point.value * value[0] if value else point.value]
         return [d_out * point.slope * value[0], d_out * point.value] if value else [d_out * point.slope]
+
+
+def softmax_gradient(logits: jax.Array, lse: jax.Array, is_target: jax.Array) -> jax.Array:
+    softmax = jnp.exp2((logits - lse) * math.log2(math.e))
+    return jnp.where(is_target, softmax - 1, softmax)
 
 
 def has_kernel(source: Source, cast: Cast) -> bool:
@@ -75,11 +91,13 @@ def sums_columns(source: Source) -> bool:
 
 
 def is_sampled(source: Source) -> bool:
-    return bool(source.x.size >= SAMPLED_FROM)
+    return bool(source.x.size >= SAMPLED_FROM) and source.lse is None
 
 
 def first_scale(source: Source, cast: Cast) -> jax.Array:
     """It is a guess if `is_sampled`."""
+    if source.lse is not None:  # no value exceeds 1
+        return _scales_for(jnp.ones((), jnp.float32), cast.dtype)
     stride, headroom = (SAMPLE_STRIDE, HEADROOM[cast.dtype]) if is_sampled(source) else (1, 1)
     if source.d_out is not None:  # or XLA would keep the forward pass's sample for this one
         source = lax.optimization_barrier(source)
@@ -98,12 +116,17 @@ def cast_xla(source: Source, cast: Cast) -> tuple[Scaled, jax.Array | None]:
     values = jnp.concatenate(_values(source, cast), axis=1)
     scale = final_scale(first_scale(source, cast), jnp.abs(values).max(), cast)
     codes = (values / scale).astype(cast.dtype)
-    return Scaled(codes, codes.T, scale), values.sum(0) if sums_columns(source) else None
+    sums = values.sum(0) if sums_columns(source) else None
+    return Scaled(codes, codes.T if cast.transposes else None, scale), sums
 
 
 def _values(source: Source, cast: Cast) -> list[jax.Array]:
-    x, bias, d_out = jax.tree.map(lambda y: y.astype(jnp.float32), source)
-    return cast.values(jnp.split(x if bias is None else x + bias, 1 + cast.gated, axis=1), d_out)
+    x, bias, d_out = jax.tree.map(lambda y: y.astype(jnp.float32), source[:3])
+    x = x if bias is None else x + bias
+    if source.lse is not None:
+        is_target = jnp.arange(x.shape[1], dtype=jnp.int32) == source.targets[:, None]
+        return [softmax_gradient(x, source.lse[:, None], is_target)]
+    return cast.values(jnp.split(x, 1 + cast.gated, axis=1), d_out)
 
 
 def _scales_for(amax: jax.Array, dtype: jnp.dtype) -> jax.Array:

@@ -10,8 +10,9 @@ import pytest
 
 from jaxattn.errors import InputError, UnsupportedError
 from jaxattn.hardware import hardware_with
-from jaxattn.ops import fp8
+from jaxattn.ops import Groups, fp8, fp8_head, grouped_product
 from jaxattn.ops.activation import ACTIVATIONS
+from jaxattn.ops.fp8_grouped import fp8_grouped_product
 from pallas_kernels.reductions import cast_transpose
 from pallas_kernels.reductions.fp8 import E4M3, E5M2, HEADROOM, TILE, Cast, Source
 from tests.kernels.conftest import ON_GPU, need_a_card
@@ -187,6 +188,86 @@ def test_the_mlp_has_the_error_of_its_roundings_in_a_shard_map_with_remat(implem
     # A rounding costs 2.7% in e4m3 and 5.3% in e5m2. They add in squares: up to 6 of one, and 2 of the other.
     assert 0.02 < out < 0.07
     assert max(gradients) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "vocab"), [(50, 128, 131), on_gpu(4100, 768, 50257), on_gpu(512, 2048, 128256)]
+)
+def test_the_head_has_the_loss_and_gradients_of_its_rounded_operands(
+    implementation, monkeypatch, rows, width, vocab
+):
+    monkeypatch.setattr(fp8_head, "CHUNK_BYTES", rows * (vocab + 128))  # two chunks
+    hidden, head = draw((rows, width), BF16, 0), 2 * width**-0.5 * draw((vocab, width), F32, 1)
+    hidden, head = hidden.at[:, 0].set(8), head.at[:, 0].set(-1)  # padding would have the largest logits
+    targets = np.random.default_rng(0).integers(vocab, size=rows, dtype=np.int32)
+    targets[:3] = 0, -1, vocab - 1
+
+    @jax.jit
+    def run(hidden, head, targets):
+        options = fp8_head.Options(implementation=implementation)
+        return jax.value_and_grad(fp8_head.fp8_cross_entropy, (0, 1))(hidden, head, targets, 0.3, options)
+
+    loss, (d_hidden, d_head) = run(hidden, head, targets)
+    x, weight, counted = rounded(hidden, E4M3), rounded(head, E4M3), targets >= 0
+    logits = wide((x @ weight.T).astype(BF16))
+    softmax = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    d_logits = 0.3 * rounded((softmax - (np.arange(vocab) == targets[:, None])) * counted[:, None], E5M2)
+    assert loss == pytest.approx(-0.3 * np.log(softmax[np.arange(rows), targets])[counted].sum(), rel=1e-3)
+    assert error(d_hidden, d_logits @ weight) < 2**-7
+    assert error(d_head, d_logits.T @ x) < 2**-7
+    assert np.isnan(run(hidden, head, np.full_like(targets, vocab))[0])
+
+
+@pytest.mark.exhaustive
+def test_shards_of_the_vocabulary_give_the_whole_heads_loss_and_gradients():
+    """The last of three shards holds only padding."""
+    if len(jax.devices()) < 3:
+        pytest.skip("needs three devices")
+    hidden, head, targets = draw((32, 16), BF16, 0), draw((24, 16), F32, 1), np.arange(-1, 31) % 14 - 1
+    mesh = jax.sharding.Mesh(jax.devices()[:3], ("tensor",))
+
+    def loss(hidden, head, shard=None):
+        return fp8_head.fp8_cross_entropy(hidden, head[:13], targets, 0.3, fp8_head.Options(shard))
+
+    specs = {"in_specs": (jax.P(), jax.P("tensor")), "out_specs": jax.P()}
+    split = jax.shard_map(lambda *x: loss(*x, ("tensor", 13)), mesh=mesh, **specs)
+    got, wanted = (jax.jit(jax.value_and_grad(f, (0, 1)))(hidden, head) for f in (split, loss))
+    assert max(jax.tree.leaves(jax.tree.map(lambda x, y: error(x, wide(y)), got, wanted))) < 2**-7
+
+
+@pytest.mark.parametrize("side", ["in", "out"])
+@pytest.mark.parametrize(("tokens", "groups", "k", "n"), [(27, 3, 48, 32), on_gpu(3001, 20, 1040, 784)])
+def test_the_experts_round_all_but_the_operands_of_their_own_gradient(side, tokens, groups, k, n):
+    experts = np.random.default_rng(0).integers(groups + 1, size=(tokens, 2))  # the last is padding
+    order = np.argsort(experts.ravel(), kind="stable").astype(np.int32)
+    sizes = np.bincount(experts.ravel())[:groups].astype(np.int32)
+    routing = Groups(sizes, order // 2, np.argsort(order).reshape(experts.shape).astype(np.int32))
+    read, written = (order // 2, np.arange(order.size))[:: 1 if side == "in" else -1]
+    x, weights = draw((read.max() + 1, k), BF16, 0), 0.02 * draw((groups, n, k), BF16, 1)
+    d_out = 1e-7 * draw((written.max() + 1, n), BF16, 2)
+
+    def product(x, weights):
+        return fp8_grouped_product(x, weights, routing, side)
+
+    got = jax.tree.leaves(jax.jit(lambda *x: with_gradients(product, *x))((x, weights), d_out))
+    x_8, weights_8, d_out_8 = rounded(x, E4M3), rounded(weights, E4M3), rounded(d_out, E5M2)
+    wanted = [np.zeros(y.shape) for y in got]
+    for group, rows in enumerate(np.split(np.arange(sizes.sum()), np.cumsum(sizes)[:-1])):
+        np.add.at(wanted[0], written[rows], x_8[read[rows]] @ weights_8[group].T)
+        np.add.at(wanted[1], read[rows], d_out_8[written[rows]] @ weights_8[group])
+        wanted[2][group] = wide(d_out)[written[rows]].T @ wide(x)[read[rows]]
+    assert max(map(error, got, wanted)) < 2**-8
+
+
+@pytest.mark.parametrize("family", ["triton"], indirect=True)
+@pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
+def test_each_family_of_grouped_products_takes_codes(family, dtype):
+    x, weights = draw((70, 144), F32, 0).astype(dtype), draw((3, 48, 144), F32, 1).astype(E4M3)
+    groups = Groups(np.int32([1, 0, 66]))
+    got = grouped_product(x, weights, groups, transposed=True, implementation=family)
+    wanted = [wide(x[:1]) @ wide(weights[0]).T, wide(x[1:67]) @ wide(weights[2]).T, np.zeros((3, 48))]
+    assert got.dtype == BF16
+    assert error(got, np.concatenate(wanted)) < 2**-8
 
 
 def test_other_dtypes_and_older_cards_are_refused():

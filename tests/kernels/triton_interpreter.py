@@ -32,6 +32,7 @@ HARDWARE = Hardware("cpu", "interpreted A100", (8, 0), multiprocessors=2)
 
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 BUILDER = interpreter.interpreter_builder
+_CODES = {"fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
 
 _one_at_a_time = threading.Lock()  # the interpreter's state is global, and each CPU device has a thread
 
@@ -66,7 +67,8 @@ def _triton_call(*operands, kernel, out_shape, grid, zeroed_outputs, call, **_):
 
 
 def _pointer(array):
-    kind = tl.pointer_type(getattr(tl, array.dtype.name))
+    name = next((name for name, dtype in _CODES.items() if dtype == array.dtype), None)
+    kind = tl.pointer_type(tl.dtype(name) if name else getattr(tl, array.dtype.name))
     return tl.tensor(Handle(np.array([array.ctypes.data], np.uint64), kind), kind)
 
 
@@ -113,6 +115,7 @@ def _checked(access, arrays, *, mask_at):
 def _numpy_dtype(kind):
     """Triton's own builds a table on every call."""
     names = {"int1": "bool", "fp16": "float16", "bf16": "uint16", "fp32": "float32", "fp64": "float64"}
+    names |= _CODES
     return np.dtype(np.uint64 if kind.scalar.is_ptr() else names.get(kind.scalar.name, kind.scalar.name))
 
 

@@ -10,13 +10,14 @@ from flax import nnx
 
 import jaxattn
 from jaxattn.model.fp8 import Fp8MLP, fp8_layers, with_fp8
-from jaxattn.model.layers import DeferredBias, Linear
+from jaxattn.model.layers import DeferredBias, Embedding, Linear, value_of
 from jaxattn.model.lora import Target, with_lora
 from jaxattn.model.tensor_parallel import TensorParallelGPT
 from jaxattn.model.weights import abstract_model, map_weights, named_weights
 from tests.kernels.conftest import ON_GPU, need_a_card
 
 CONFIG = jaxattn.GPTConfig(vocab_size=32, context_length=16, num_layers=1, num_heads=2, width=32)
+EXPERTS = ["experts.down", "experts.up"]
 TOKENS = np.random.default_rng(0).integers(32, size=(2, 16))
 
 
@@ -32,11 +33,14 @@ def shapes(float32_parts=(), **changes):
         ({"tie_embeddings": False}, ["down", "up"]),
         ({"mlp_width": 24, "gated_mlp": True}, ["up"]),
         ({"float32_parts": ["blocks.0.mlp"]}, []),
-        ({"num_experts": 16, "expert_width": 16, "shared_expert_width": 16}, ["shared.down", "shared.up"]),
+        (
+            {"num_experts": 16, "expert_width": 16, "shared_expert_width": 16},
+            [*EXPERTS, "shared.down", "shared.up"],
+        ),
     ],
     ids=str,
 )
-def test_only_the_blocks_dense_layers_that_fit_are_taken_and_the_weights_stay(model, mlp):
+def test_only_the_blocks_layers_that_fit_are_taken_and_the_weights_stay(model, mlp):
     plain = shapes(**model)
     wanted = ["attention.output", "attention.qkv", *(f"mlp.{name}" for name in mlp)]
     assert sorted(fp8_layers(plain)) == [f"blocks.0.{name}" for name in wanted]
@@ -44,7 +48,27 @@ def test_only_the_blocks_dense_layers_that_fit_are_taken_and_the_weights_stay(mo
     assert isinstance(model.blocks[0].mlp, Fp8MLP) == (mlp == ["down", "up"])
     assert named_weights(model) == named_weights(plain)
     assert plain.blocks[0].attention.qkv.is_plain
-    assert str(jax.make_jaxpr(lambda model: model(TOKENS))(model)).count("ANY_F8_ANY_F8") == len(wanted)
+    program = str(jax.make_jaxpr(lambda model: model(TOKENS))(model))
+    assert program.count("ANY_F8_ANY_F8") == len(wanted) - len(set(mlp) & set(EXPERTS))
+    assert ("f8_e4m3fn[16,16,32]" in program) == ("experts.up" in mlp)
+
+
+@pytest.mark.parametrize(
+    ("model", "sparse", "products"),
+    [
+        ({}, False, 3),
+        ({}, True, 0),
+        ({"logit_soft_cap": 30.0}, False, 0),
+        ({"float32_parts": ["token_embedding"]}, False, 0),
+    ],
+    ids=str,
+)
+def test_only_a_plain_head_that_takes_all_rows_is_in_fp8(model, sparse, products):
+    def loss(model, hidden):
+        return model.summed_loss(hidden, TOKENS, sparse=sparse)
+
+    traced = jax.make_jaxpr(jax.grad(loss))(with_fp8(shapes(**model)), jnp.ones((2, 16, 32), jnp.bfloat16))
+    assert str(traced).count("ANY_F8_ANY_F8") == products
 
 
 def test_other_dtypes_and_lora_are_refused():
@@ -86,7 +110,12 @@ rounded_product.defvjp(lambda *operands: (rounded_product(*operands), operands),
 
 class Rounded(Linear):
     def _product(self, x, implementation, out_dtype):
-        return DeferredBias(rounded_product(x, self.weight[...].astype(x.dtype)), self.bias[...])
+        product = rounded_product(x, self.weight[...].astype(x.dtype))
+        return DeferredBias(product.astype(out_dtype or x.dtype), value_of(self.bias))
+
+
+class RoundedEmbedding(Rounded, Embedding):
+    pass
 
 
 def test_the_gradient_is_as_near_to_that_in_bfloat16_as_plain_rounding_leaves_it(model):
@@ -98,6 +127,7 @@ def test_the_gradient_is_as_near_to_that_in_bfloat16_as_plain_rounding_leaves_it
     peer = nnx.clone(model)
     for layer in fp8_layers(peer).values():
         object.__setattr__(layer, "__class__", Rounded)
+    object.__setattr__(peer.token_embedding, "__class__", RoundedEmbedding)
     got, rounded, wanted = (jax.device_get(gradient(x)) for x in (with_fp8(model), peer, model))
     for name, exact in wanted.items():
         assert 0.5 < error(got[name], exact) / error(rounded[name], exact) < 2, name

@@ -28,12 +28,15 @@ def test_what_cannot_run_in_fp8_is_refused(run, monkeypatch):
 
 
 def test_an_operation_in_fp8_counts_half():
-    assert operations_per_token(GPT2, 8) - operations_per_token(GPT2, 8, fp8=True) == 3 * 12 * 16 * 16
+    assert operations_per_token(GPT2, 8) - operations_per_token(GPT2, 8, fp8=True) == 3 * (12 * 16 + 11) * 16
+    sparse = dataclasses.replace(GPT2, num_experts=4, experts_per_token=2, expert_width=16)
+    saved = operations_per_token(sparse, 8) - operations_per_token(sparse, 8, fp8=True)
+    assert saved == pytest.approx(3 * (4 * 16 + 11) * 16 + 2 * 2 * 2 * 16 * 16, abs=2)
 
 
 @pytest.mark.exhaustive
 def test_a_run_learns_resumes_to_the_bit_and_goes_on_in_bfloat16(run, tmp_path):
-    assert "fp8, emulated, for 3,072 parameters; bfloat16 for the head" in run.train(*FP8).out
+    assert "fp8, emulated, for 3,072 parameters" in run.train(*FP8).out
     for name in ("plain", "broken"):
         (tmp_path / name).mkdir()
     plain, broken = TinyRun(tmp_path / "plain", "--dtype", "bfloat16"), TinyRun(tmp_path / "broken", *FP8)
@@ -67,8 +70,8 @@ def test_a_mesh_gives_the_gradient_of_one_device_and_validation_is_in_bfloat16(o
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("count", "flags", "products"), [(1, "--remat", 15), (2, "--tensor-parallel 2", 12)])
-def test_on_h100s_every_product_of_a_block_is_in_fp8(count, flags, products):
+@pytest.mark.parametrize(("count", "flags", "products"), [(1, "--remat", 18), (2, "--tensor-parallel 2", 15)])
+def test_on_h100s_every_product_of_a_block_and_of_the_head_is_in_fp8(count, flags, products):
     with absent_gpu.process_for("H100") as run:
         lines, text, ptxas = run(compile_step, "H100", count, f"--matmul-dtype fp8 --model.width 256 {flags}")
     assert "fp8 for 786,432 parameters" in lines
@@ -78,9 +81,9 @@ def test_on_h100s_every_product_of_a_block_is_in_fp8(count, flags, products):
 
 
 @pytest.mark.exhaustive
-def test_experts_stay_in_bfloat16_and_shards_of_the_tensor_axis_learn_alike(run, tmp_path):
+def test_with_experts_shards_of_the_tensor_axis_learn_alike(run, tmp_path):
     flags = *FP8, "--steps", 5, "--model.num-experts", 4, "--model.shared-expert-width", 32
-    assert "for 2,048 parameters; bfloat16 for the head, the experts" in run.train(*flags).out
+    assert "for 10,240 parameters" in run.train(*flags).out
     run.train(*flags, "--tensor-parallel", 2, "--out", tmp_path / "split")
     losses = ([row["loss"] for row in rows] for rows in (metrics_of(tmp_path / "split"), run.rows()))
     np.testing.assert_allclose(*losses, rtol=0.01)

@@ -27,6 +27,10 @@ class Rows(NamedTuple):
     def width(self) -> int:
         return self.array.shape[1]
 
+    @property
+    def result_dtype(self) -> jnp.dtype:
+        return jnp.dtype(jnp.bfloat16) if self.array.dtype.itemsize == 1 else self.array.dtype
+
 
 class Family(Protocol):
     """`sizes` is int32 [groups], not negative, and adds up to at most the rows. Later rows reach nothing."""
@@ -34,7 +38,10 @@ class Family(Protocol):
     def product(
         self, x: Rows, weights: jax.Array, sizes: jax.Array, transposed: bool, hardware: Hardware
     ) -> jax.Array:
-        """[rows, n] from weights of [groups, k, n], or if `transposed` [groups, n, k]. Later rows are 0."""
+        """[rows, n] from weights of [groups, k, n], or if `transposed` [groups, n, k]. Later rows are 0.
+
+        If `transposed`, each side may be in e4m3 or e5m2, provided both are.
+        """
 
     def outer(self, left: Rows, right: Rows, sizes: jax.Array, hardware: Hardware) -> jax.Array:
         """Each group's `left.T @ right`: the gradient of the weights."""

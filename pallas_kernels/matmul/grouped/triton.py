@@ -59,7 +59,8 @@ def _tiles(height: int, x: jax.Array) -> Tiles:
     """With few rows memory sets the pace, so tiles are narrow and deep. All fit 64 KiB of shared memory."""
     if x.dtype == jnp.float32:
         return Tiles(min(height, 64), 64, 32)
-    return Tiles(height, 64, 64, stages=4) if height <= 32 else Tiles(height, 128, 32, stages=4)
+    width, depth_bytes = (64, 128) if height <= 32 else (128, 64)
+    return Tiles(height, width, depth_bytes // x.dtype.itemsize, stages=4)
 
 
 def _precision(x: Rows) -> str | None:
@@ -73,7 +74,7 @@ def _launch(
         *(operands[-1] if x is None else x for x in operands),  # an absent one needs a stand-in
         kernel=kernel,
         name=kernel.__name__,
-        out_shape=[jax.ShapeDtypeStruct(shape, operands[0].dtype)],
+        out_shape=[jax.ShapeDtypeStruct(shape, Rows(operands[0]).result_dtype)],
         grid=programs,
         zeroed_outputs=(),
         num_warps=call.tiles.warps,
@@ -114,9 +115,9 @@ def grouped_product(
     for start in tl.range(0, tl.where((group >= 0) & (count > 0), call.left, 0), depth):
         k = start + tl.arange(0, depth)
         at = columns * call.left + k[:, None] if call.transposed else k[:, None] * call.right + columns
-        a = tl.load(left + k[None, :], present[:, None] & (k < call.left)[None, :], 0)
-        b = tl.load(right + at, (k < call.left)[:, None] & (columns < call.right), 0)
-        total = products.product(a, b, total, call)
+        a = tl.load(left + k[None, :], present[:, None] & (k < call.left)[None, :], 0.0)
+        b = tl.load(right + at, (k < call.left)[:, None] & (columns < call.right), 0.0)
+        total = tl.dot(a, b, total) if a.dtype.is_fp8() else products.product(a, b, total, call)
     target = _starts(out, sources, rows, present, call.right, False) + columns
     tl.store(target, total.to(out.dtype.element_ty), present[:, None] & (columns < call.right))
 

@@ -22,10 +22,11 @@ def product(
     def one_tile(tile: jax.Array, out: jax.Array) -> jax.Array:
         matrix = jax.tree.map(lambda a: a[tiles.group[tile]], weights)
         matrix = matrix.dequantize(out.dtype) if isinstance(matrix, Quantized) else matrix
-        result = _dot(_read(x, tiles, tile, height), matrix.T if transposed else matrix).astype(out.dtype)
+        rows, matrix = _read(x, tiles, tile, height).astype(out.dtype), matrix.astype(out.dtype)
+        result = _dot(rows, matrix.T if transposed else matrix).astype(out.dtype)
         return out.at[_rows(x, tiles, tile, height)].set(result, mode="drop")
 
-    out = jnp.zeros((x.count, weights.shape[2 - transposed]), x.array.dtype)
+    out = jnp.zeros((x.count, weights.shape[2 - transposed]), x.result_dtype)
     return lax.fori_loop(jnp.int32(0), tiles.used, one_tile, vary_like(out, (x, weights, sizes)))
 
 
