@@ -1,7 +1,8 @@
 """`cross_entropy` with the head's three products in fp8. The logits' gradient is written only in e5m2.
 
 That gradient is cast without the loss's factor. Most targets' entries are near -1, which is exact, while the
-factor would be rounded the same way in all of them.
+factor would be rounded the same way in all of them. Its products sum exactly, or a target's entry would
+swallow the many small ones.
 """
 
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from jaxattn.ops.cross_entropy import CHUNK_BYTES
 from jaxattn.ops.dispatch import as_rows
 from jaxattn.ops.fp8 import cast, dot
 from pallas_kernels.common.varying import vary_like, vary_together
-from pallas_kernels.reductions.fp8 import E4M3, E5M2, MULTIPLE, TILE, Cast, Source
+from pallas_kernels.reductions.fp8 import E4M3, E5M2, TILE, Cast, Source
 
 _LOWEST = np.float32(-1e38)  # the logit of padding. It is finite, as a shard may hold nothing else.
 
@@ -49,7 +50,7 @@ def _forward(options: Options, *operands: jax.Array) -> tuple[jax.Array, Any]:
     def add_chunk(sums: Any, chunk: Any) -> tuple[Any, jax.Array]:
         hidden, targets = lax.optimization_barrier(chunk)
         x, _ = cast(Source(hidden), Cast(E4M3), implementation)
-        logits, places = dot(x, matrix, fast=True), targets - first
+        logits, places = dot(x, matrix), targets - first
         lse, is_own = _lse(logits.astype(jnp.float32) + mask), (places >= 0) & (places < tokens)
         if shard is not None:
             lse = jax.nn.logsumexp(lax.all_gather(lse, shard[0]), 0)
@@ -59,18 +60,19 @@ def _forward(options: Options, *operands: jax.Array) -> tuple[jax.Array, Any]:
         loss = jnp.where(targets < vocab, losses, jnp.nan).sum(where=targets >= 0)
         lse, places = jnp.where(targets >= 0, lse, jnp.inf), jnp.where(is_own, places, -1)
         d_logits, _ = cast(Source(logits, mask, lse=lse, targets=places), Cast(E5M2), implementation)
-        terms = loss, dot(d_logits.T, x.T._replace(scale=x.scale * factor), dtype=jnp.float32)
-        d_hidden = lax.optimization_barrier(dot(d_logits, matrix.T)).astype(jnp.float32) * factor
+        # With the vocabulary as its rows, cuBLASLt runs this product at half the speed.
+        terms = loss, dot(x.T._replace(scale=x.scale * factor), d_logits.T, exact=True, dtype=jnp.float32)
+        d_hidden = lax.optimization_barrier(dot(d_logits, matrix.T, exact=True)).astype(jnp.float32) * factor
         return jax.tree.map(jnp.add, sums, terms), d_hidden.astype(hidden.dtype)
 
-    extra = -rows % (MULTIPLE * chunks)
+    extra = -rows % (TILE[1] * chunks)
     parts = (
         jnp.pad(hidden, ((0, extra), (0, 0))).reshape(chunks, -1, width),
         jnp.pad(targets, (0, extra), constant_values=-1).reshape(chunks, -1),
     )
-    zeros = vary_like((jnp.zeros((), jnp.float32), jnp.zeros(padded.shape, jnp.float32)), hidden)
+    zeros = vary_like((jnp.zeros((), jnp.float32), jnp.zeros(padded.shape[::-1], jnp.float32)), hidden)
     (loss, d_head), d_hidden = lax.scan(add_chunk, zeros, parts)
-    return factor * loss, (as_rows(d_hidden)[:rows], d_head[:own])
+    return factor * loss, (as_rows(d_hidden)[:rows], d_head.T[:own])
 
 
 def _backward(_: Options, gradients: Any, d_loss: jax.Array) -> Any:
@@ -82,11 +84,13 @@ _loss.defvjp(_forward, _backward)
 
 
 def _lse(logits: jax.Array) -> jax.Array:
-    """In one pass: an online softmax."""
+    """In one pass: an online softmax down each of a tile's columns, for which threads exchange little."""
 
     def merge(a: Any, b: Any) -> tuple[jax.Array, jax.Array]:
         decay = jnp.exp(-jnp.abs(a[0] - b[0]))
         return jnp.maximum(a[0], b[0]), jnp.where(a[0] > b[0], a[1] + decay * b[1], b[1] + decay * a[1])
 
-    largest, total = lax.reduce((logits, jnp.ones_like(logits)), (_LOWEST, np.float32(0)), merge, (1,))
-    return largest + jnp.log(total)
+    tiles = logits.reshape(len(logits), -1, TILE[1])
+    running = lax.reduce((tiles, jnp.ones_like(tiles)), (_LOWEST, np.float32(0)), merge, (1,))
+    largest, total = lax.optimization_barrier(running)
+    return jax.nn.logsumexp(largest + jnp.log(total), 1)

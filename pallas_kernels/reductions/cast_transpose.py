@@ -9,6 +9,7 @@ A second launch repeats the cast in place if the scale was guessed too small; el
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -30,6 +31,7 @@ from pallas_kernels.reductions.fp8 import MULTIPLE, TILE, Cast, Scaled, Source
 from pallas_kernels.reductions.strips import launch_unmarked
 
 OWN = (4, 8)  # of a thread; with 8 x 8, only two programs with an activation fit a multiprocessor
+BAND = 4  # tiles down, which run together and so fill the transpose's cache lines
 PROGRAMS_PER_MULTIPROCESSOR = 4  # of the second launch
 
 # Each thread has the same elements in both.
@@ -54,8 +56,9 @@ def cast_transpose(source: Source, cast: Cast, hardware: Hardware) -> tuple[Scal
         tile = lax.axis_index("program")
         values = tiles.write(tile, source, scale, *matrices)
         if sums is not None:
-            for part, columns in zip(values, tiles.place(tile)[1], strict=True):
-                store_directly(sums.at[divide(tile, tiles.across), columns], part.sum(0))
+            rows, places = tiles.place(tile)
+            for part, columns in zip(values, places, strict=True):
+                store_directly(sums.at[divide(rows.start, TILE[0]), columns], part.sum(0))
         if amaxes is not None:
             amaxes[tile] = functools.reduce(jnp.maximum, map(jnp.abs, values)).max(0).max()
 
@@ -108,9 +111,12 @@ class _Tiles:
         def span(index: Index, size: int, end: int, offset: int = 0) -> Any:
             return pl.ds(pl.multiple_of(jnp.minimum(index * size, end - size) + offset, MULTIPLE), size)
 
-        down = divide(tile, self.across)
+        band = math.gcd(pl.cdiv(self.rows, TILE[0]), BAND)
+        stack = divide(tile, band)
+        above = divide(stack, self.across)
+        down, across = tile + (above - stack) * band, stack - above * self.across
         offsets = (0, self.width) if self.cast.gated else (0,)
-        columns = [span(tile - down * self.across, TILE[1], self.width, offset) for offset in offsets]
+        columns = [span(across, TILE[1], self.width, offset) for offset in offsets]
         return span(down, TILE[0], self.rows), columns
 
     def write(self, tile: Index, source: Source, scale: Ref, *matrices: Ref) -> list[jax.Array]:

@@ -75,7 +75,13 @@ def check_scale(matrix, exact):
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((80, 144), E4M3), exhaustive((32, 128), E5M2), on_gpu((16384, 2048), E5M2), on_gpu((4816, 1600), E4M3)],
+    [
+        ((80, 144), E4M3),
+        exhaustive((32, 128), E5M2),
+        exhaustive((192, 144), E4M3),
+        on_gpu((16384, 2048), E5M2),
+        on_gpu((4816, 1600), E4M3),
+    ],
     ids=str,
 )
 def test_a_cast_rounds_to_nearest_at_any_size_and_an_outlier_does_not_overflow(implementation, shape, dtype):
@@ -191,7 +197,7 @@ def test_the_mlp_has_the_error_of_its_roundings_in_a_shard_map_with_remat(implem
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "vocab"), [(50, 128, 131), on_gpu(4100, 768, 50257), on_gpu(512, 2048, 128256)]
+    ("rows", "width", "vocab"), [(150, 128, 131), on_gpu(4100, 768, 50257), on_gpu(512, 2048, 128256)]
 )
 def test_the_head_has_the_loss_and_gradients_of_its_rounded_operands(
     implementation, monkeypatch, rows, width, vocab

@@ -38,7 +38,7 @@ def test_the_products_take_their_scales_and_nothing_is_copied(gpu, activation, g
     with absent_gpu.process_for(gpu) as run:
         text, ptxas = run(report, activation, gated, biased)
     algorithms = re.findall(r'"__cublas\$lt\$matmul\$f8".*"ALG_DOT_ANY_F8_ANY_F8_(\w+)"', text)
-    assert sorted(algorithms) == ["F32"] * 4 + ["F32_FAST_ACCUM"] * 2
+    assert sorted(algorithms) == ["F32"] * 2 + ["F32_FAST_ACCUM"] * 4
     assert not re.search(r"= .*\[\d{4},\d+\]\S* (fusion|copy|transpose)\(", text)
     assert set(re.findall(r"entry function '(\w+)_mosaic", ptxas)) == {"fp8_cast", "fp8_recast"}
     assert set(re.findall(r"(\d+) bytes spill stores", ptxas)) == {"0"}
