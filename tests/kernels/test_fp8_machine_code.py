@@ -6,9 +6,12 @@ import re
 import jax
 import pytest
 
+from jaxattn.ops import grouped_product
 from jaxattn.ops.fp8 import fp8_mlp
+from pallas_kernels.common.contract import Hardware
 from tests.kernels import absent_gpu
 from tests.kernels.test_fused import exhaustive, with_gradients
+from tests.kernels.test_grouped_machine_code import shapes
 
 
 def report(activation, gated, biased):
@@ -42,3 +45,19 @@ def test_the_products_take_their_scales_and_nothing_is_copied(gpu, activation, g
     assert not re.search(r"= .*\[\d{4},\d+\]\S* (fusion|copy|transpose)\(", text)
     assert set(re.findall(r"entry function '(\w+)_mosaic", ptxas)) == {"fp8_cast", "fp8_recast"}
     assert set(re.findall(r"(\d+) bytes spill stores", ptxas)) == {"0"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("gpu", ["L4", "B200", "RTX5090"])
+@pytest.mark.parametrize("rows", [16, 4096])
+def test_tritons_grouped_product_of_codes_fits_each_card(gpu, rows):
+    pytest.importorskip("triton", reason="needs triton, which is for Linux only")
+    from tests.kernels.triton_compiler import compile_kernel, launches
+
+    major, minor, cores, shared_memory, _ = absent_gpu.GPUS[gpu]
+    x, weights, groups = shapes("in", rows, "float8_e4m3fn")
+    product = functools.partial(grouped_product, transposed=True, tokens="in", implementation="triton")
+    hardware = Hardware("gpu", gpu, (major, minor), cores)
+    [code] = map(compile_kernel, launches(hardware, product, x.update(dtype="float8_e5m2"), weights, groups))
+    assert code.shared_memory <= shared_memory
+    assert code.spilled_bytes == 0
