@@ -41,9 +41,9 @@ def _cast(x: Array, dtype: jnp.dtype, implementation: str | None) -> Scaled:
 def _scaled_product(
     tokens: Tokens, implementation: str | None, x: Scaled, y: Scaled, groups: Groups
 ) -> Array:
-    """XLA leaves the scale to the pass that reads the result."""
-    sums = _product(tokens, implementation, x.codes, y.codes, groups)
-    return sums * (x.scale * y.scale).astype(sums.dtype)
+    return _product(
+        tokens, implementation, x.codes, y.codes, groups._replace(scale=(x.scale * y.scale)[None])
+    )
 
 
 def _forward(tokens: Tokens, implementation: str | None, x: Array, weights: Array, groups: Groups) -> Any:

@@ -60,8 +60,7 @@ def _forward(options: Options, *operands: jax.Array) -> tuple[jax.Array, Any]:
         loss = jnp.where(targets < vocab, losses, jnp.nan).sum(where=targets >= 0)
         lse, places = jnp.where(targets >= 0, lse, jnp.inf), jnp.where(is_own, places, -1)
         d_logits, _ = cast(Source(logits, mask, lse=lse, targets=places), Cast(E5M2), implementation)
-        # With the vocabulary as its rows, cuBLASLt runs this product at half the speed.
-        terms = loss, dot(x.T._replace(scale=x.scale * factor), d_logits.T, exact=True, dtype=jnp.float32)
+        terms = loss, dot(d_logits.T, x.T._replace(scale=x.scale * factor), exact=True, dtype=jnp.float32)
         d_hidden = lax.optimization_barrier(dot(d_logits, matrix.T, exact=True)).astype(jnp.float32) * factor
         return jax.tree.map(jnp.add, sums, terms), d_hidden.astype(hidden.dtype)
 
@@ -70,9 +69,9 @@ def _forward(options: Options, *operands: jax.Array) -> tuple[jax.Array, Any]:
         jnp.pad(hidden, ((0, extra), (0, 0))).reshape(chunks, -1, width),
         jnp.pad(targets, (0, extra), constant_values=-1).reshape(chunks, -1),
     )
-    zeros = vary_like((jnp.zeros((), jnp.float32), jnp.zeros(padded.shape[::-1], jnp.float32)), hidden)
+    zeros = vary_like((jnp.zeros((), jnp.float32), jnp.zeros(padded.shape, jnp.float32)), hidden)
     (loss, d_head), d_hidden = lax.scan(add_chunk, zeros, parts)
-    return factor * loss, (as_rows(d_hidden)[:rows], d_head.T[:own])
+    return factor * loss, (as_rows(d_hidden)[:rows], d_head[:own])
 
 
 def _backward(_: Options, gradients: Any, d_loss: jax.Array) -> Any:

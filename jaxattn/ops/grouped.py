@@ -37,6 +37,8 @@ class Groups(NamedTuple):
     """Each row's token."""
     rows: Int[Array, "tokens per_token"] | None = None
     """Each token's rows."""
+    scale: Float[Array, "1"] | None = None
+    """As in `Rows`, for a product of fp8 codes. That has no derivative."""
 
 
 class _Form(NamedTuple):
@@ -175,7 +177,8 @@ def _forward(form: _Form, x: Array, weights: Array | Quantized, groups: Groups) 
     else:
         if isinstance(weights, Quantized) and form.family != "xla":
             x, weights = widened_for(x, weights, x.dtype)
-        out = _run(form, "product", Rows(x, sources), weights, groups.sizes, transposed=form.transposed)
+        rows = Rows(x, sources, groups.scale)
+        out = _run(form, "product", rows, weights, groups.sizes, transposed=form.transposed)
     return _summed(out, groups) if form.tokens == "out" else out
 
 

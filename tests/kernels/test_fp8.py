@@ -269,11 +269,11 @@ def test_the_experts_round_all_but_the_operands_of_their_own_gradient(side, toke
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
 def test_each_family_of_grouped_products_takes_codes(family, dtype):
     x, weights = draw((70, 144), F32, 0).astype(dtype), draw((3, 48, 144), F32, 1).astype(E4M3)
-    groups = Groups(np.int32([1, 0, 66]))
+    groups = Groups(np.int32([1, 0, 66]), scale=np.float32([2**-70]))
     got = grouped_product(x, weights, groups, transposed=True, implementation=family)
     wanted = [wide(x[:1]) @ wide(weights[0]).T, wide(x[1:67]) @ wide(weights[2]).T, np.zeros((3, 48))]
     assert got.dtype == BF16
-    assert error(got, np.concatenate(wanted)) < 2**-8
+    assert error(got, 2.0**-70 * np.concatenate(wanted)) < 2**-8
 
 
 def test_other_dtypes_and_older_cards_are_refused():

@@ -56,6 +56,7 @@ def test_tritons_grouped_product_of_codes_fits_each_card(gpu, rows):
 
     major, minor, cores, shared_memory, _ = absent_gpu.GPUS[gpu]
     x, weights, groups = shapes("in", rows, "float8_e4m3fn")
+    groups = groups._replace(scale=jax.ShapeDtypeStruct((1,), "float32"))
     product = functools.partial(grouped_product, transposed=True, tokens="in", implementation="triton")
     hardware = Hardware("gpu", gpu, (major, minor), cores)
     [code] = map(compile_kernel, launches(hardware, product, x.update(dtype="float8_e5m2"), weights, groups))

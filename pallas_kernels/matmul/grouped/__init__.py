@@ -18,6 +18,8 @@ class Rows(NamedTuple):
 
     array: jax.Array
     sources: jax.Array | None = None
+    scale: jax.Array | None = None
+    """float32 [1], a power of two. It goes with 8-bit codes, and multiplies their product."""
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -40,7 +42,7 @@ class Family(Protocol):
     ) -> jax.Array:
         """[rows, n] from weights of [groups, k, n], or if `transposed` [groups, n, k]. Later rows are 0.
 
-        If `transposed`, each side may be in e4m3 or e5m2, provided both are.
+        If `transposed`, both sides may be codes in e4m3 or e5m2.
         """
 
     def outer(self, left: Rows, right: Rows, sizes: jax.Array, hardware: Hardware) -> jax.Array:

@@ -52,7 +52,7 @@ def outer(left: Rows, right: Rows, sizes: jax.Array, hardware: Hardware) -> jax.
         jnp.stack([jnp.cumsum(sizes) - sizes, sizes], axis=1),
         (len(sizes), left.width, right.width),
     )
-    return _launch(grouped_outer, call, programs, result, hardware, *left, *right, table)
+    return _launch(grouped_outer, call, programs, result, hardware, *left[:2], *right[:2], table)
 
 
 def _tiles(height: int, x: jax.Array) -> Tiles:
@@ -96,7 +96,7 @@ def _starts(
 
 @triton.jit
 def grouped_product(
-    x: tensor, sources: tensor, weights: tensor, table: tensor, out: tensor, call: constexpr
+    x: tensor, sources: tensor, scale: tensor, weights: tensor, table: tensor, out: tensor, call: constexpr
 ) -> None:
     height: constexpr = call.tiles.height
     width: constexpr = call.tiles.width
@@ -118,6 +118,8 @@ def grouped_product(
         a = tl.load(left + k[None, :], present[:, None] & (k < call.left)[None, :], 0.0)
         b = tl.load(right + at, (k < call.left)[:, None] & (columns < call.right), 0.0)
         total = tl.dot(a, b, total) if a.dtype.is_fp8() else products.product(a, b, total, call)
+    if x.dtype.element_ty.is_fp8():
+        total *= tl.load(scale)
     target = _starts(out, sources, rows, present, call.right, False) + columns
     tl.store(target, total.to(out.dtype.element_ty), present[:, None] & (columns < call.right))
 

@@ -23,7 +23,8 @@ def product(
         matrix = jax.tree.map(lambda a: a[tiles.group[tile]], weights)
         matrix = matrix.dequantize(out.dtype) if isinstance(matrix, Quantized) else matrix
         rows, matrix = _read(x, tiles, tile, height).astype(out.dtype), matrix.astype(out.dtype)
-        result = _dot(rows, matrix.T if transposed else matrix).astype(out.dtype)
+        result = _dot(rows, matrix.T if transposed else matrix)
+        result = (result if x.scale is None else result * x.scale).astype(out.dtype)
         return out.at[_rows(x, tiles, tile, height)].set(result, mode="drop")
 
     out = jnp.zeros((x.count, weights.shape[2 - transposed]), x.result_dtype)
