@@ -22,7 +22,7 @@ from pallas_kernels.common.contract import Hardware
 from pallas_kernels.common.varying import vary_together
 from pallas_kernels.matmul import grouped
 from pallas_kernels.matmul.grouped import Rows
-from pallas_kernels.matmul.quantized import Quantized
+from pallas_kernels.matmul.quantized import Quantized, hopper_plan
 from pallas_kernels.triton import toolchain
 
 type Tokens = Literal["in", "out"] | None
@@ -170,10 +170,13 @@ def _summed(rows: Array, groups: Groups) -> Array:
 def _forward(form: _Form, x: Array, weights: Array | Quantized, groups: Groups) -> Array:
     sources = groups.tokens if form.tokens == "in" else None
     if form.unpacks:
-        from pallas_kernels.matmul.quantized import turing  # not every platform has Mosaic GPU
+        from pallas_kernels.matmul.quantized import hopper, turing  # not every platform has Mosaic GPU
 
-        kernel = sequential_vmap(functools.partial(turing.grouped_product, hardware=form.hardware))
-        out = kernel(x if sources is None else x[sources], weights, groups.sizes)
+        assert isinstance(weights, Quantized)
+        x = x if sources is None else x[sources]
+        own = turing if hopper_plan.refusal(len(x), x.dtype, weights, x.dtype, form.hardware) else hopper
+        kernel = sequential_vmap(functools.partial(own.grouped_product, hardware=form.hardware))
+        out = kernel(x, weights, groups.sizes)
     else:
         if isinstance(weights, Quantized) and form.family != "xla":
             x, weights = widened_for(x, weights, x.dtype)

@@ -42,7 +42,7 @@ def kernel_for(x: Array, rows: int, weights: Quantized, out_dtype: DTypeLike) ->
     hardware, *others = (kernel_hardware(a, None) for a in jax.tree.leaves((x, weights)))
     if hardware is None or None in others:
         return None
-    plans = (turing_plan, hopper_plan) if len(weights.shape) == 2 else (turing_plan,)
+    plans = turing_plan, hopper_plan
     return None if all(a.refusal(rows, x.dtype, weights, out_dtype, hardware) for a in plans) else hardware
 
 

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxattn.hardware import current_hardware
-from jaxattn.ops import quantized_product
+from jaxattn.ops import grouped_product, quantized_product
 from pallas_kernels.common.contract import FP8, Hardware
 from pallas_kernels.matmul.quantized import Quantized, hopper_plan
 from tests.kernels.conftest import ON_GPU
@@ -140,16 +139,14 @@ def test_a_differentiated_input_is_not_rounded_in_shard_map(hopper):
     ids=str,
 )
 def test_experts(hopper, kind, shape, group, tokens):
-    from pallas_kernels.matmul.quantized.hopper import grouped_product
-
-    weights, sizes = (
-        random_matrix(kind, shape, group, zeros=kind == "int4"),
-        routed(shape[0], tokens, 2).sizes,
-    )
+    weights, groups = random_matrix(kind, shape, group, zeros=kind == "int4"), routed(shape[0], tokens, 2)
     weights.scales[1] = np.nan
-    x = normal((2 * tokens, shape[2]), "bfloat16")
-    found = jax.jit(functools.partial(grouped_product, hardware=current_hardware()))(x, weights, sizes)
-    assert_each_group(found, x, multiplied(weights, x.dtype), sizes)
+    x = normal((tokens, shape[2]), "bfloat16")
+    product = jax.jit(functools.partial(grouped_product, transposed=True, tokens="in"))
+    assert uses_kernel(product, x, weights, groups)
+    assert_each_group(
+        product(x, weights, groups), x[groups.tokens], multiplied(weights, x.dtype), groups.sizes
+    )
 
 
 def test_what_it_refuses():
