@@ -30,6 +30,8 @@ HALF = BLOCK // 2
 RUN = THREADS // BLOCK  # blocks that are finished together, a row a thread
 SUMS_BYTES = 4 * WARPS * THREADS
 PARTS = 4  # of a stage's rows, each with a barrier of its own
+# Parts. So many keep the memory busy. More would only queue up, and delay what the programs tell each other.
+IN_FLIGHT = 6
 
 # Takes a thread's output, and whether it has one. It starts its loads, and returns what takes the sum.
 type Epilogue = Callable[[Index, Scalar], Callable[[Scalar], None]]
@@ -59,6 +61,12 @@ class Ring:
         rows = self.start + (turn - lap * self.stages) * self.stage_bytes
         freed, *filled = (rows + (self.stage_bytes - 8 * i) for i in range(1, PARTS + 2))
         return Stage(rows, filled, freed, lap & 1)
+
+    def pace(self, turn: Index, part: int) -> None:
+        """Before that part is fetched, waits until few enough others are under way."""
+        back, part = divmod(part - IN_FLIGHT, PARTS)
+        earlier = self.stage(turn + (self.stages + back))  # a lap later, so that the first turns need no wait
+        simt.wait(earlier.filled[part], earlier.parity ^ 1)
 
     def scale(self, stage: Stage, piece: Index, row: Index, dtype: Any) -> Index:
         return stage.rows + BLOCK * PITCH + (piece * BLOCK + row) * dtype.itemsize
@@ -90,24 +98,18 @@ class Product:
         return block * HALF + (row & HALF - 1) + (row >> 3) * (self.outputs // 2)
 
     def fetch(self, turn: Index) -> Index:
-        """The producer's part. It needs no input, so it runs as far ahead as the ring allows.
-
-        One stage's bytes are under way at a time, which keeps the memory busy. More would only queue up,
-        and delay what the programs tell each other.
-        """
+        """The producer's part. It needs no input, so it runs as far ahead as the ring allows."""
         lane, ring, start = simt.thread() - THREADS, self.ring, self.stored.start()
 
         def fetch_line(block: Index, line: Index, turn: Index) -> Index:
-            # `last` is a lap ahead of the one before, so that the first turn has nothing to wait for.
-            stage, last = ring.stage(turn), ring.stage(turn + (ring.stages - 1))
-            size = jnp.minimum(self.pieces * PIECE - line * LINE, LINE)
+            stage, size = ring.stage(turn), jnp.minimum(self.pieces * PIECE - line * LINE, LINE)
             simt.wait(stage.freed, stage.parity ^ 1)
             if self.quantized:
                 self.fetch_factors(self.quantized, stage, block, line)
             for part, filled in enumerate(stage.filled):
                 row = part * (BLOCK // PARTS) + (lane >> 3)
                 source = start.at(self.row(block, row), self.pieces * PIECE).at(line, LINE)
-                simt.wait(last.filled[part], last.parity ^ 1)
+                ring.pace(turn, part)
                 simt.arrive(filled, lane == 0, BLOCK // PARTS * size)
                 simt.copy_line(stage.rows + row * PITCH, source, size, filled, lane & 7 == 0)
             if ring.scale_bytes:
