@@ -19,7 +19,7 @@ from pallas_kernels.common.masking import Index, divide
 from pallas_kernels.hopper import decode_memory as memory
 from pallas_kernels.hopper.decode_splits import Splits
 from pallas_kernels.mosaic.fragments import NO_LOGIT
-from pallas_kernels.mosaic.refs import Ref
+from pallas_kernels.mosaic.refs import Ref, updatable, updated
 
 SPAN = 256  # elements of the output that a program joins: a pair for each thread
 PARTIALS_IN_FLIGHT = 16
@@ -52,7 +52,7 @@ def combine(out: jax.Array, partials: Partials, lengths: jax.Array, splits: Spli
             joined = _join(partials, split - 1 + place.row, count, element, size, dim, splits.count)
             memory.write(out, memory.Neighbours(place.row * size + element, element < size, LAYOUT), [joined])
 
-    result, writable = jax.tree.map(jax.new_ref, (out, partials))
+    result, writable = updatable((out, partials))
     plgpu.kernel(
         decode_combine,
         grid=(pl.cdiv(size, SPAN), splits.count - 1),
@@ -61,7 +61,7 @@ def combine(out: jax.Array, partials: Partials, lengths: jax.Array, splits: Spli
             approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
         ),
     )(result, writable, lengths)
-    return jax.freeze(result)
+    return updated(result)
 
 
 def _join(

@@ -20,6 +20,19 @@ def swizzled(shape: Sequence[int], dtype: DTypeLike, line_bytes: int = 128) -> R
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(line_bytes)))  # type: ignore[abstract]
 
 
+def updatable(arrays: Any) -> Any:
+    """Refs for a kernel to update in place. `updated` ends them.
+
+    In a loop, XLA would fuse a slice of such an array into the call, before it or after. The kernel's operand
+    and its result would then be two buffers, and the result would hold anything.
+    """
+    return jax.tree.map(jax.new_ref, jax.lax.optimization_barrier(arrays))
+
+
+def updated(refs: Any) -> Any:
+    return jax.lax.optimization_barrier(jax.tree.map(jax.freeze, refs))
+
+
 def store_directly(ref: Ref, value: jax.Array) -> None:
     """`ref[...] = value`. From jax 0.12, a store that does not coalesce must say so."""
     if hasattr(plgpu, "store"):

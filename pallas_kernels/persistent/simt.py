@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -19,7 +18,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.common import jax_internals
 from pallas_kernels.common.masking import Index
 from pallas_kernels.matmul.quantized import Kind, widening
-from pallas_kernels.mosaic.refs import READ_ONLY, Ref
+from pallas_kernels.mosaic.refs import READ_ONLY, Ref, updatable, updated
 
 type Scalar = Any
 type Place = Pointer | Index  # in global memory, or an address in shared memory
@@ -59,7 +58,7 @@ def launch(
             plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)(address)(shared),
         )
 
-    refs = jax.tree.map(jax.new_ref, written)
+    refs = updatable(written)
     plgpu.kernel(
         persistent_decode,
         out_type=(),
@@ -75,7 +74,7 @@ def launch(
             reduction_scratch_bytes=0,
         ),
     )(lax.optimization_barrier(read), refs)  # or XLA would fuse slices into the call
-    return jax.tree.map(jax.freeze, refs)
+    return updated(refs)
 
 
 def thread() -> Scalar:

@@ -25,7 +25,7 @@ from pallas_kernels.common import jax_internals
 from pallas_kernels.common.contract import Hardware
 from pallas_kernels.common.masking import Index, divide
 from pallas_kernels.common.varying import vary_like
-from pallas_kernels.mosaic.refs import Ref, store_directly
+from pallas_kernels.mosaic.refs import Ref, store_directly, updatable, updated
 from pallas_kernels.reductions import fp8
 from pallas_kernels.reductions.fp8 import MULTIPLE, TILE, Cast, Scaled, Source
 from pallas_kernels.reductions.strips import launch_unmarked
@@ -81,12 +81,9 @@ def cast_transpose(source: Source, cast: Cast, hardware: Hardware) -> tuple[Scal
     scale = first = fp8.first_scale(source, cast)
     matrices, amaxes, sums = run(fp8_cast, tiles.count, out_type, (source, first[None]))
     if amaxes is not None:
-        scale, refs = (
-            fp8.final_scale(first, vary_like(amaxes, first), cast),
-            [jax.new_ref(x) for x in matrices],
-        )
+        scale, refs = fp8.final_scale(first, vary_like(amaxes, first), cast), updatable(matrices)
         run(fp8_recast, programs, None, (source, first[None], scale[None], refs))
-        matrices = [jax.freeze(ref) for ref in refs]
+        matrices = updated(refs)
     result = Scaled(matrices[0], matrices[1] if cast.transposes else None, scale)
     return vary_like((result, None if sums is None else sums.sum(0)), source)
 

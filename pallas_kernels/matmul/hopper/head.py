@@ -22,7 +22,7 @@ from pallas_kernels.matmul.hopper import TILE, dense
 from pallas_kernels.matmul.hopper.dense import PIECE, Pause, Tile, pinned
 from pallas_kernels.mosaic import fragments
 from pallas_kernels.mosaic.fragments import LOG2E, STRIP, along_rows
-from pallas_kernels.mosaic.refs import store_directly
+from pallas_kernels.mosaic.refs import store_directly, updatable, updated
 
 HIGHEST = 40.0  # exponent; half of what fits, since the caller divides by the sums
 
@@ -63,10 +63,10 @@ def exponentials(
 
     @jax.jit
     def attempt(results: Any, shifts: jax.Array, wanted: jax.Array) -> Any:
-        refs = [jax.new_ref(x) for x in results]
+        refs = updatable(results)
         by_row = [jnp.pad(x, (0, -rows % TILE)) for x in (shifts * LOG2E, targets)]
         dense.product(product_and_cross_entropy, hidden, head, (refs, by_row), None, hardware, wanted=wanted)
-        return [jax.freeze(x) for x in refs]
+        return updated(refs)
 
     sums_and_maxima = lax.empty((2, blocks, rows + -rows % TILE), jnp.float32)
     results = attempt([lax.empty((rows, len(head)), hidden.dtype), sums_and_maxima], shifts, jnp.bool(True))

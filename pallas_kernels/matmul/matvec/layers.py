@@ -22,7 +22,7 @@ from pallas_kernels.matmul.matvec import strips
 from pallas_kernels.matmul.matvec.product import Product, Rows, Weights
 from pallas_kernels.matmul.matvec.strips import STRIP, Strips
 from pallas_kernels.matmul.matvec.tiles import UNIT, Matrix, choose_tiles
-from pallas_kernels.mosaic.refs import Ref, store_directly
+from pallas_kernels.mosaic.refs import Ref, store_directly, updatable, updated
 
 HEAD_SIZES = (64, 128)
 # One warp stores a head, two neighbours a thread.
@@ -197,11 +197,11 @@ def project_heads(
 
         return finish
 
-    key_ref, value_ref = jax.new_ref(keys), jax.new_ref(values)
+    caches = updatable((keys, values))
     query_type = jax.ShapeDtypeStruct((batch, 1, first_key, size), keys.dtype)
     staged = plgpu.SMEM((product.tiles.rows, size), keys.dtype)
-    query = product(x, weights, epilogue, (heads, key_ref, value_ref), query_type, staged)
-    return query, jax.freeze(key_ref), jax.freeze(value_ref)
+    query = product(x, weights, epilogue, (heads, *caches), query_type, staged)
+    return query, *updated(caches)
 
 
 def _rms_norm(head: Strips, gain: Strips, eps: float) -> Strips:
