@@ -21,7 +21,7 @@ _UNFUSED = {
     *("dot_general", "ragged_dot_general", "triton_kernel_call", "sort", "top_k", "cumsum"),
     *("all_gather", "all_gather_invariant", "all_to_all", "reduce_scatter", "ppermute", *_IN_PLACE),
 }
-_FUSION_ROOTS = ("reduce_", "arg", "scatter", "dynamic_update_slice")
+_FUSION_ROOTS = ("reduce", "arg", "scatter", "dynamic_update_slice")
 _UPDATES = ("add", "scatter", "dynamic_update_slice")  # these fuse, and may also write in place
 
 
@@ -67,11 +67,15 @@ def _inline(jaxpr: Jaxpr, arguments: list[_Array], operations: list[_Operation])
 
     for equation in jaxpr.eqns:
         name, reads = equation.primitive.name, find(equation.invars)
-        inner = [] if name.startswith("scatter") else list(jaxprs_in_params(equation.params))
+        only_combines = name == "reduce" or name.startswith("scatter")
+        inner = [] if only_combines else list(jaxprs_in_params(equation.params))
         if name in _VIEWS:
             writes = reads
         elif name in _CALLS:
             writes = _inline(inner[0], reads, operations)
+        elif platforms := equation.params.get("branches_platforms"):
+            branches = (x for x, its in zip(inner, platforms, strict=True) if its is None or "cuda" in its)
+            writes = _inline(next(branches), reads[1:], operations)
         else:
             # Outside shard_map shapes are global, and a result is split as its operands are.
             operands: Any = zip(equation.invars, reads, strict=True)
