@@ -61,7 +61,7 @@ def ratios() -> tuple[Ratios, Ratios, Ratios]:
     """Attention's forward, its forward + backward, and the training step."""
     attention, steps = column("benchmarks.md", LEAD), column("training.md", "Over the peer")
     forward, both = ({ATTENTION[case]: pair[part] for case, pair in attention.items()} for part in (0, 1))
-    return forward, both, {label: steps[case][0] for case, label in TRAINING.items()}
+    return forward, both, {label: steps[case][0] for case, label in TRAINING.items() if case in steps}
 
 
 def table() -> str:

@@ -2,7 +2,7 @@
 
     python -m benchmarks.train.recipe --data 'sources/**/*.py' --tokenizer tokenizer.json
 
-Other flags go to both runs of `jaxattn train`. The time is that of the steps, without compiling and
+Other flags go to both runs of `jaxattn train`. The time is that of the median step, without compiling and
 validating. Each run has a whole schedule of its own length, and warms up for at most a tenth of it.
 """
 
@@ -44,7 +44,7 @@ def train(preset: str, steps: int, eval_every: int, folder: Path, flags: list[st
     rates = [row["tokens_per_second"] for _, _, row in read_rows(folder / METRICS_FILE)]
     if not (losses := {step: loss for loss, step in validations(folder)}):
         sys.exit(f"{preset} has no validation loss to compare.")
-    return Curve(tokens / statistics.harmonic_mean(rates[1:] or rates), losses)  # the first loads kernels
+    return Curve(tokens / statistics.median(rates), losses)
 
 
 def report(baseline: Curve, recipe: Curve) -> str:

@@ -17,12 +17,13 @@ from tests.inference import tiny
 from tests.kernels import absent_gpu
 
 CONFIG = dataclasses.replace(tiny.CONFIG, width=512, num_heads=8, context_length=2600, sliding_window=200)
-SLOTS = 2**20
+SLOTS = 2**21  # of all rows
 
 
 def compile_for_absent_gpu(batch):
     """Return the loop's runtime operations, and the scratch bytes of the loop and of a prompt's chunk."""
-    config = dataclasses.replace(CONFIG, num_layers=1, context_length=SLOTS)
+    slots = SLOTS // batch
+    config = dataclasses.replace(CONFIG, num_layers=1, context_length=slots)
     with jax.default_device(None):
         model = FlatModel.of(abstract_model(config, dtype="bfloat16", param_dtype="bfloat16"))
     whole = jax.NamedSharding(jax.sharding.Mesh([jax.config.jax_default_device], ("x",)), jax.P())
@@ -30,8 +31,8 @@ def compile_for_absent_gpu(batch):
     def shapes(*arguments):
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), arguments)
 
-    ids, layers = np.zeros(batch, np.int32), (jax.ShapeDtypeStruct((batch, SLOTS, 2, 64), "bfloat16"),)
-    cache, rules = jaxattn.KVCache(layers, layers, ids, SLOTS), Request.of(config, [[1]] * batch, 5).rules
+    ids, layers = np.zeros(batch, np.int32), (jax.ShapeDtypeStruct((batch, slots, 2, 64), "bfloat16"),)
+    cache, rules = jaxattn.KVCache(layers, layers, ids, slots), Request.of(config, [[1]] * batch, 5).rules
     chunk = prefilling._run_chunk.lower(
         *shapes(model, np.zeros((batch, 64), np.int32), ids, cache), 64
     ).compile()
@@ -50,7 +51,7 @@ def test_the_whole_loop_is_one_command_buffer_and_nothing_copies_the_cache(batch
     assert re.findall(r"^\d+: (\w+)", operations, re.MULTILINE) == ["kCommandBuffer"]
     assert "kWhile" in operations
     assert batch > 1 or operations.count(": kCustomCall") == 2  # all blocks, and the head
-    a_layers_keys = batch * SLOTS * 2 * 64 * 2
+    a_layers_keys = SLOTS * 2 * 64 * 2
     assert max(scratch_bytes) < a_layers_keys / 10
 
 
