@@ -53,6 +53,11 @@ def with_class(model, path, kind):
     return model
 
 
+def launches(model):
+    """For one row, which may take the persistent kernel, and for two."""
+    return kernels(model, 1), kernels(model, 2)
+
+
 def loss(model):
     return model.summed_loss(model.hidden_states(TOKENS), TARGETS, 0.5)
 
@@ -60,9 +65,9 @@ def loss(model):
 @pytest.mark.usefixtures("hopper", "xla_attention")
 class TestDecoding:
     def test_the_plain_block_serves_a_config_with_an_unknown_field(self):
-        assert kernels(random_model(LLAMA, jnp.bfloat16)) == 9
+        assert launches(random_model(LLAMA, jnp.bfloat16)) == (2, 9)
         model = random_model(LaterConfig(**LLAMA.to_dict()), jnp.bfloat16)
-        assert kernels(model) == 0
+        assert launches(model) == (0, 0)
         arguments = operands(model, [3], [True])
         wanted = run(plain(random_model(LLAMA, jnp.bfloat16), jnp.bfloat16), *arguments)
         jax.tree.map(np.testing.assert_array_equal, run(model, *arguments), wanted)
@@ -70,19 +75,19 @@ class TestDecoding:
     def test_a_field_that_is_not_listed_is_fused_only_at_its_default(self, monkeypatch):
         listed = {field.name for field in dataclasses.fields(GPTConfig)} - {"rope_theta"}
         monkeypatch.setattr("jaxattn.inference.decoding.FUSABLE_FIELDS", listed)
-        assert kernels(random_model(LLAMA, jnp.bfloat16)) == 9
-        assert kernels(random_model(dataclasses.replace(LLAMA, rope_theta=5e5), jnp.bfloat16)) == 0
+        assert launches(random_model(LLAMA, jnp.bfloat16)) == (2, 9)
+        assert launches(random_model(dataclasses.replace(LLAMA, rope_theta=5e5), jnp.bfloat16)) == (0, 0)
 
     @pytest.mark.parametrize(
         ("path", "kind", "fused"),
         [
-            ("blocks.0.mlp.down", Doubled, 5),
-            ("token_embedding", Doubled, 8),
-            ("blocks.1", type("OtherBlock", (Block,), {}), 4),
+            ("blocks.0.mlp.down", Doubled, (5, 5)),
+            ("token_embedding", Doubled, (1, 8)),
+            ("blocks.1", type("OtherBlock", (Block,), {}), (4, 4)),
         ],
     )
     def test_a_subclass_takes_its_own_block_or_the_head_off_the_kernels(self, path, kind, fused):
-        assert kernels(with_class(random_model(LLAMA, jnp.bfloat16), path, kind)) == fused
+        assert launches(with_class(random_model(LLAMA, jnp.bfloat16), path, kind)) == fused
 
 
 @pytest.mark.parametrize(("kind", "is_fused"), [(GPTConfig, True), (LaterConfig, False)])
