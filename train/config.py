@@ -104,7 +104,7 @@ class TrainConfig:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """What the model computes in. Trained weights and optimizer state are always float32."""
     matmul_dtype: Literal["fp8"] | None = None
-    """Run the blocks' dense products in fp8, for speed. It needs bfloat16 and compute capability 8.9."""
+    """Run the matrix products in fp8, for speed. It needs bfloat16 and compute capability 8.9."""
     implementation: str | None = None
     """The attention family; by default the best for the device."""
     init_from: str | None = None

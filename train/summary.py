@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import jax
 
 from jaxattn.hardware import current_hardware
-from jaxattn.model.fp8 import fp8_layers
+from jaxattn.model.fp8 import fp8_layers, has_fp8_head
 from jaxattn.ops import asks_for_xla
 from jaxattn.ops.bias import bias_grad_implementation
 
@@ -74,8 +74,8 @@ def _describe_fp8(job: "Job") -> str:
     model = job.learner.model
     taken = count_values({name: layer.weight.get_value() for name, layer in fp8_layers(model).items()})
     emulated = ", emulated," * (current_hardware().platform == "cpu")
-    rest = "the head, the experts" if model.config.num_experts else "the head"
-    return f"fp8{emulated} for {taken:,} parameters; bfloat16 for {rest} and all else, and in validation"
+    head = " and the head" * (has_fp8_head(model) and not job.learner.sparse_targets)
+    return f"fp8{emulated} for {taken:,} parameters{head}; bfloat16 for all else, and in validation"
 
 
 def count_values(weights: Weights) -> int:

@@ -86,8 +86,8 @@ def floors(case: Case) -> dict[str, float]:
     shape, tokens = case.shape, case.tokens
     stream = 4 if case.dtype == "float16" else 2
     # Forward: the stream and an update in, the stream and its norm out. Backward: the stream, its gradient
-    # and the norm's in, the stream's gradient out, and beside a float32 one the update's.
-    norm = 5 * stream + 3 * 2 + 2 * (stream == 4)
+    # and the norm's in, and the stream's gradient out.
+    norm = 3 * stream + 5 * 2
     activation = 2 * (3 + 5 if shape.gated_mlp else 2 + 3)
     # The gradient twice; weight and moments in and out; the 16-bit copy.
     update = 2 * 2 + 2 * 3 * 4 + 2

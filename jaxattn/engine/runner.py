@@ -271,9 +271,9 @@ class Runner:
                 inputs = logits, self._newest, self._habits, integers((2 + programs.CHOICE_FIELDS, size))
                 add(("choose", size), programs.choose, *inputs, donated=(1, 2), **choosing)
         add("score", programs.score, model, hidden, integers((2, _SCORED_ROWS)), **vocab)
-        for name, arrays in (("pages", self._cache.page_tables), ("habits", self._habits)):
+        for kind, arrays in (("pages", self._cache.page_tables), ("habits", self._habits)):
             row = jax.tree.map(lambda x: np.zeros(x.shape[1], x.dtype), arrays)
-            add(name, programs.set_rows, arrays, np.int32(0), row, donated=(0,))
+            add(kind, programs.set_rows, arrays, np.int32(0), row, donated=(0,))
 
 
 def _pages_written(work: list[Work], pool: int, page_size: int) -> list[int]:

@@ -145,7 +145,7 @@ def _refusal(family: str, shape: tuple[int, ...], dtype: jnp.dtype, hardware: Ha
         return toolchain.refusal(hardware.capability)
     if hardware.capability is None or hardware.capability[0] != 9:
         return "it needs an NVIDIA GPU of compute capability 9.x"
-    if dtype not in (jnp.bfloat16, jnp.float16):
+    if dtype.itemsize > 2:
         return f"it takes bfloat16 and float16, not {dtype}"
     if groups > grouped.MOST_GROUPS or any(side % 8 for side in sides):
         return f"it takes up to {grouped.MOST_GROUPS} matrices with sides that 8 divides, not {shape}"

@@ -79,8 +79,11 @@ class Matrix:
         return start + self.first * SLAB_BYTES
 
 
-def multiply(accumulator: Ref, left: Matrix | jax.Array, right: Matrix) -> None:
-    """Starts `accumulator += left @ right`, as one group for `wgmma_wait`."""
+def multiply(accumulator: Ref, left: Matrix | jax.Array, right: Matrix, codes: str | None = None) -> None:
+    """Starts `accumulator += left @ right`, as one group for `wgmma_wait`.
+
+    With `codes`, such as "e4m3.e5m2", each element holds two of 8 bits, and the depth must be contiguous.
+    """
 
     def operand(x: Matrix, sums_columns: bool) -> tuple[jax.Array, Layout]:
         """A descriptor's lower word: the address, and the distance between slabs."""
@@ -91,7 +94,7 @@ def multiply(accumulator: Ref, left: Matrix | jax.Array, right: Matrix) -> None:
 
     a, a_layout = operand(left, not left.transposed) if isinstance(left, Matrix) else (left, None)
     b, b_layout = operand(right, right.transposed)
-    dtype = "bf16" if right.buffer.dtype == jnp.bfloat16 else "f16"
+    dtype = codes or ("bf16.bf16" if right.buffer.dtype == jnp.bfloat16 else "f16.f16")
     _PRODUCT.bind(
         accumulator, a, b, layouts=(a_layout, b_layout), depth=right.shape[right.transposed], dtype=dtype
     )
@@ -114,14 +117,15 @@ def _instructions(
         return f"add.s32 low, {low}, {offset // UNIT}; mov.b64 {name}, {{low, {DESCRIPTOR_HIGH}}};"
 
     lines = ["{ .reg .b32 low; .reg .b64 a, b;"] + ["wgmma.fence.sync.aligned;"] * (layouts[0] is None)
-    transposes = ", ".join(str(int(not x[1])) for x in layouts if x is not None)
+    transposes = "".join(f", {int(not x[1])}" for x in layouts if x is not None)
+    elements, transposes = (16, transposes) if "16" in dtype else (32, "")
     for step, k in enumerate(range(0, depth, DEPTH)):
         a = "{" + ", ".join(left[4 * step : 4 * step + 4]) + "}" if layouts[0] is None else "a"
         lines += [] if layouts[0] is None else [descriptor("a", left[0], layouts[0], k)]
         lines += [
             descriptor("b", right[0], layouts[1], k),
-            f"wgmma.mma_async.sync.aligned.m64n{2 * len(sums)}k16.f32.{dtype}.{dtype}"
-            f" {{{', '.join(sums)}}}, {a}, b, 1, 1, 1, {transposes};",
+            f"wgmma.mma_async.sync.aligned.m64n{2 * len(sums)}k{elements}.f32.{dtype}"
+            f" {{{', '.join(sums)}}}, {a}, b, 1, 1, 1{transposes};",
         ]
     return "\n".join([*lines, "wgmma.commit_group.sync.aligned; }"])
 

@@ -22,7 +22,7 @@ def add_directly(target, tile):
     target[...] += tile
 
 
-def multiply(accumulator, left, right):
+def multiply(accumulator, left, right, codes=None):
     """In pieces that lie within a slab. The race detector must see wgmma read them, not ordinary loads."""
 
     def piece(x, rows, columns):
@@ -44,6 +44,11 @@ def multiply(accumulator, left, right):
         add(columns, sums)
         return sums[...]
 
+    if codes is not None:
+        dtypes = ({"e4m3": jnp.float8_e4m3fn, "e5m2": jnp.float8_e5m2}[name] for name in codes.split("."))
+        a, b = (x.slab()[...].view(y).astype(jnp.float32) for x, y in zip((left, right), dtypes, strict=True))
+        accumulator[...] += a @ b.T
+        return None
     sums_columns = right.transposed or (isinstance(left, wgmma.Matrix) and not left.transposed)
     parts = cut(accumulator.shape[1], not right.transposed)
     if len(parts) == 1:

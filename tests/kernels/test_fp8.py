@@ -265,7 +265,7 @@ def test_the_experts_round_all_but_the_operands_of_their_own_gradient(side, toke
     assert max(map(error, got, wanted)) < 2**-8
 
 
-@pytest.mark.parametrize("family", ["triton"], indirect=True)
+@pytest.mark.parametrize("family", ["triton", exhaustive("hopper")], indirect=True)
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
 def test_each_family_of_grouped_products_takes_codes(family, dtype):
     x, weights = draw((70, 144), F32, 0).astype(dtype), draw((3, 48, 144), F32, 1).astype(E4M3)

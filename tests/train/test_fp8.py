@@ -36,7 +36,7 @@ def test_an_operation_in_fp8_counts_half():
 
 @pytest.mark.exhaustive
 def test_a_run_learns_resumes_to_the_bit_and_goes_on_in_bfloat16(run, tmp_path):
-    assert "fp8, emulated, for 3,072 parameters" in run.train(*FP8).out
+    assert "fp8, emulated, for 3,072 parameters and the head" in run.train(*FP8).out
     for name in ("plain", "broken"):
         (tmp_path / name).mkdir()
     plain, broken = TinyRun(tmp_path / "plain", "--dtype", "bfloat16"), TinyRun(tmp_path / "broken", *FP8)

@@ -33,7 +33,11 @@ from pallas_kernels.mosaic.refs import Ref
 def product(x: Rows, weights: jax.Array, sizes: jax.Array, transposed: bool, hardware: Hardware) -> jax.Array:
     outputs, cluster = weights.shape[2 - transposed], 2 if x.sources is None else 1
     work = schedule.of_product(sizes, x.count, pl.cdiv(outputs, cluster * OWN * SLAB))
-    kernel = functools.partial(_Product, transposed=transposed)
+    codes = None
+    if x.array.dtype.itemsize == 1:  # the copies move pairs, and only the tensor cores know
+        codes = ".".join("e5m2" if y.dtype == jnp.float8_e5m2 else "e4m3" for y in (weights, x.array))
+        weights, x = weights.view(x.result_dtype), x._replace(array=x.array.view(x.result_dtype))
+    kernel = functools.partial(_Product, transposed=transposed, codes=codes)
     return _launch("grouped_product", kernel, weights, x, work, (x.count, outputs), cluster, hardware)
 
 
@@ -109,6 +113,7 @@ class _Kernel:
 @dataclasses.dataclass
 class _Product(_Kernel):
     transposed: bool
+    codes: str | None
 
     def steps(self, work: Work) -> Index:
         """The rows past the last group take none, and so become 0."""
@@ -160,7 +165,10 @@ class _Product(_Kernel):
                 weights = stage.rows(consumer * SLAB)
                 return weights if self.transposed else weights.T, stage.rows(OWN * SLAB, height).T
 
-            self.store(self.loop.sums(done, self.steps(work), height, operands), send, transposed=True)
+            sums = self.loop.sums(done, self.steps(work), height, operands, codes=self.codes)
+            if self.shared.scale is not None:
+                sums *= self.shared.scale[0].astype(sums.dtype)
+            self.store(sums, send, transposed=True)
 
         for height in range(UNIT, min(TALLEST, self.shared.count + UNIT - 1) + 1, UNIT):
             pl.when(work.rows + (-work.rows & UNIT - 1) == height)(functools.partial(of_height, height))

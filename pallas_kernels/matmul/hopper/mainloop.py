@@ -80,6 +80,7 @@ class MainLoop:
         width: int,
         operands: Callable[[Matrix, Index], Any],
         interleave: Callable[[Run], None] | None = None,
+        codes: str | None = None,
     ) -> jax.Array:
         """[64, width] in 16 bits. `operands` gives a step's two from its stage.
 
@@ -90,7 +91,8 @@ class MainLoop:
             def run(first: Index, end: Index) -> None:
                 @pl.loop(first, end)
                 def _(step: Index) -> None:
-                    wgmma.multiply(accumulator, *operands(self.ring.wait(done + step)[0], step))
+                    left, right = operands(self.ring.wait(done + step)[0], step)
+                    wgmma.multiply(accumulator, left, right, codes)
                     plgpu.wgmma_wait(1)
                     pl.when(step > 0)(lambda: self.ring.free(done + step - 1))
 
