@@ -24,7 +24,7 @@ from jaxattn.engine.speculation import Drafter, Speculator
 from jaxattn.errors import InputError
 from jaxattn.inference import checks
 from jaxattn.inference.generation import Prompts, check_room
-from jaxattn.inference.loop import NOT_FINITE
+from jaxattn.inference.loop import NOT_FINITE, STOPPED
 from jaxattn.inference.sampling import sampling_settings
 from jaxattn.model.gpt import GPT
 
@@ -266,8 +266,9 @@ class Engine:
             _keep_scores(scored)
         if sent.choices is None:
             return []
-        results = np.asarray(sent.choices).reshape(-1, *sent.choices.shape[-2:])[: sent.steps]
-        self._count(sent.steps)
+        results = np.asarray(sent.choices).reshape(-1, *sent.choices.shape[-2:])
+        results = results[results[:, 0, 0] != STOPPED]  # a round may end early, even before its first step
+        self._count(len(results))
         # The server reads these from another thread, so a token comes after its scores.
         progressed = [x for result in results for x in self._keep_tokens(sent.sampled, *result)]
         for scored in sent.scored:  # those of a failure, and those after a wrong draft or the end
@@ -278,6 +279,8 @@ class Engine:
     def _count(self, steps: int) -> None:
         """They have just come back. Their time sizes the next rounds."""
         before, self._clock = self._clock, time.perf_counter()
+        if not steps:
+            return
         fitting = round(steps * ROUND_SECONDS / (self._clock - before + 1e-9))
         self._round_steps = max(min(fitting, 2 * self._round_steps, MOST_STEPS), 1)
         self._steps += steps

@@ -102,10 +102,12 @@ def test_the_device_takes_no_step_after_an_eos(engine, settings):
         results.append((sent := send(step)).choices)
         return sent
 
+    before = engine.stats.steps
     with mock.patch.object(engine._runner, "send", watched):
         (completion,) = engine.generate([prompt], max_new_tokens=99, eos_id=tokens[last], **settings)
     assert (completion.tokens, completion.finish_reason) == (tokens[: last + 1], "stop")
     assert [int((np.asarray(x)[:, 0, 0] != STOPPED).sum()) for x in results[1:]] == [last, 0]
+    assert engine.stats.steps - before == len(completion.tokens)
 
 
 @pytest.mark.exhaustive
