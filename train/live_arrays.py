@@ -71,7 +71,7 @@ def _inline(jaxpr: Jaxpr, arguments: list[_Array], operations: list[_Operation])
         inner = [] if only_combines else list(jaxprs_in_params(equation.params))
         if name in _VIEWS:
             writes = reads
-        elif name in _CALLS:
+        elif name in _CALLS or (name == "scan" and equation.params["length"] == 1):  # XLA drops such a loop
             writes = _inline(inner[0], reads, operations)
         elif platforms := equation.params.get("branches_platforms"):
             branches = (x for x, its in zip(inner, platforms, strict=True) if its is None or "cuda" in its)

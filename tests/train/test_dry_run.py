@@ -262,7 +262,7 @@ def compilers_count(flags):
         "--devices 1 --remat",
         "--devices 4 --tensor-parallel 4",
         "--devices 2 --fsdp",
-        "--devices 1 --matmul-dtype fp8",
+        "--devices 2 --matmul-dtype fp8",
     ],
 )
 def test_it_is_within_a_tenth_of_the_compilers_count(flags):
