@@ -167,10 +167,8 @@ class FusedStep:
         if context.rotation is not None:
             cos, sin = (_padded(table[:, 0, 0]) for table in context.rotation)
             heads = heads._replace(rotation=(cos, sin))
-        heads, weights = (
-            heads._replace(gains=_head_gains(attention)),
-            _weights(attention.qkv, attention.output),
-        )
+        heads = heads._replace(gains=_head_gains(attention))
+        weights = _weights(attention.qkv, attention.output)
         query, keys, values = layers.project_heads(normed, weights, heads, cache[0], cache[1], self.setting)
         if is_apart:
             return context.backend.attend(query, keys, values[:, :1], context.cache, **attention.options)

@@ -58,7 +58,7 @@ class Tagged:
         """Waits for up to 4 neighbours from each index. Past the end they are 0."""
         places = [(self.array.at(i), i < self.array.shape[0]) for i in indices]
 
-        def attempt(_: Any = None) -> tuple[Scalar, list[list[Scalar]]]:
+        def attempt(_: Any) -> tuple[Scalar, list[list[Scalar]]]:
             found = [simt.load(place, 4 * count, exists) for place, exists in places]
             stale = (
                 exists & (functools.reduce(operator.or_, (x ^ self.tag for x in words)) & 1 == 1)
