@@ -1,10 +1,7 @@
 """The head's product and the cross-entropy, fused: the forward pass also computes the gradient.
 
 Only a chunk of rows has logits at any time, in the dtype of the product. The vocabulary is padded here, and
-nowhere else, to the multiple that tensor cores and vector loads want.
-
-On Hopper in bfloat16 the product writes the softmax's numerators, and no pass over them follows: each row's
-denominator scales the narrow side of the gradients' products instead.
+nowhere else, to the multiple that the products want. On Hopper, `FusedHead` takes each chunk.
 """
 
 import functools
@@ -13,13 +10,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import sequential_vmap
 from jax.custom_derivatives import CustomVJPPrimal
 
 from jaxattn.ops.dispatch import pass_hardware
+from jaxattn.ops.fused_head import FusedHead
 from jaxattn.ops.mlp import product_hardware
 from pallas_kernels import reductions
-from pallas_kernels.common.contract import Hardware
 from pallas_kernels.common.varying import vary_like, vary_together
 
 # Of logits; their gradient takes as much. With fewer rows, the products no longer fill the card.
@@ -106,27 +102,28 @@ def _loss_and_gradients(
     setting: _Setting, hidden: jax.Array, head: jax.Array, targets: jax.Array, factor: jax.Array
 ) -> tuple[jax.Array, Any]:
     rows, vocab = len(hidden), len(head)
-    padded_head = jnp.pad(head.astype(hidden.dtype), ((0, -vocab % reductions.THREADS), (0, 0)))
-    fits = setting.shard is None and hidden.dtype == jnp.bfloat16  # float16 lacks the range
-    fused = product_hardware(hidden, padded_head, implementation=setting.implementation) if fits else None
+    hardware = (
+        None if setting.shard else product_hardware(hidden, head, implementation=setting.implementation)
+    )
+    fused = None if hardware is None else FusedHead.of(hardware, hidden, head, factor)
+    padding = (0, -vocab % reductions.THREADS), (0, 0)
+    padded_head = fused.matrix if fused else jnp.pad(head.astype(hidden.dtype), padding)
     chunks = -(-rows * len(padded_head) * hidden.dtype.itemsize // (CHUNK_BYTES * (2 if fused else 1)))
     if setting.sparse:  # each chunk passes over all of the head's gradient
         chunks = max(chunks, min(4 if setting.wants_d_head else 8, rows // _FEWEST_ROWS))
 
     def of_chunk(hidden: jax.Array, targets: jax.Array) -> tuple[Any, Any]:
         counted = targets >= 0
-        operands = hidden, padded_head, targets, jnp.where(counted, factor, 0), vocab
-        losses, d_logits, scales = _fused(fused, *operands) if fused else (*_apart(setting, *operands), None)
-
-        def scaled(x: jax.Array) -> jax.Array:
-            return x if scales is None else (x.astype(jnp.float32) * scales[:, None]).astype(hidden.dtype)
-
-        d_hidden = d_head = None
-        if setting.wants_d_head:
-            d_head = jnp.einsum("rv,rw->vw", d_logits, scaled(hidden), preferred_element_type=jnp.float32)
-        if setting.wants_d_hidden:
-            d_hidden = scaled(d_logits @ padded_head)
-        return (jnp.where(counted, losses, 0).sum(), d_head), d_hidden
+        if fused:
+            losses, d_hidden, d_head = fused(hidden, targets)
+        else:
+            losses, d_logits = _apart(
+                setting, hidden, padded_head, targets, jnp.where(counted, factor, 0), vocab
+            )
+            d_head = jnp.einsum("rv,rw->vw", d_logits, hidden, preferred_element_type=jnp.float32)
+            d_hidden = d_logits @ padded_head
+        sums = jnp.where(counted, losses, 0).sum(), d_head if setting.wants_d_head else None
+        return sums, d_hidden if setting.wants_d_hidden else None  # XLA drops the products of the others
 
     def add_chunk(sums: Any, chunk: Any) -> tuple[Any, Any]:
         # Without the barriers XLA joins each product to the loop's slicing, and then does not tune it.
@@ -142,7 +139,9 @@ def _loss_and_gradients(
         zeros = vary_like((jnp.zeros((), jnp.float32), d_head), hidden)
         loop = _over_counted_rows if setting.sparse else _over_all_rows
         (loss, d_head), d_hidden = loop(add_chunk, zeros, hidden, targets, chunks)
-    return factor * loss, (d_hidden, None if d_head is None else d_head[:vocab])
+    if d_head is not None:
+        d_head = d_head[:vocab] * fused.unit if fused and fused.unit is not None else d_head[:vocab]
+    return factor * loss, (d_hidden, d_head)
 
 
 def _apart(
@@ -157,22 +156,6 @@ def _apart(
     chosen = jnp.take_along_axis(logits, jnp.maximum(targets, 0)[:, None], axis=1)[:, 0]
     # A traced target cannot raise. Outside the vocabulary it gives NaN, never the padding's logit.
     return jnp.where(targets < vocab, lse - chosen.astype(jnp.float32), jnp.nan), d_logits
-
-
-def _fused(
-    hardware: Hardware, hidden: jax.Array, head: jax.Array, targets: jax.Array, factors: jax.Array, vocab: int
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each row's loss, the logits' gradient but for a scale on each row, and those scales."""
-    from pallas_kernels.matmul.hopper.head import exponentials  # not every platform has Mosaic GPU
-
-    column = jnp.clip(targets, 0, vocab - 1).astype(jnp.int32)
-    chosen = (hidden.astype(jnp.float32) * head[column].astype(jnp.float32)).sum(1)
-    kernel = sequential_vmap(functools.partial(exponentials, vocab=vocab, hardware=hardware))
-    powers, others, shifts = kernel(hidden, head, column, jnp.where(targets < 0, jnp.inf, chosen))
-    total = jnp.where(targets < 0, 1, others + jnp.exp(chosen - shifts))
-    places = powers.at[jnp.arange(len(hidden), dtype=jnp.int32), column]
-    gradient = places.set(-others.astype(powers.dtype), unique_indices=True, mode="promise_in_bounds")
-    return jnp.where(targets < vocab, jnp.log(total) + (shifts - chosen), jnp.nan), gradient, factors / total
 
 
 def _over_all_rows(add_chunk: Any, sums: Any, hidden: jax.Array, targets: jax.Array, chunks: int) -> Any:

@@ -96,39 +96,58 @@ def test_the_value_alone_and_the_tangent(kernels, gated):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("rows", "vocab", "size", "chunks", "sparse"),
+    ("rows", "vocab", "dtype", "size", "factor", "chunks", "sparse"),
     [
-        (11, 300, 1, 1, False),
-        exhaustive(270, 130, 1, 1, False),
-        exhaustive(9, 300, 256, 1, False),
-        exhaustive(20, 130, 256, 2, False),
-        exhaustive(20, 130, 1, 2, True),
-        on_gpu(3001, 50257, 1, 1, False),
-        on_gpu(3001, 50257, 1, 3, True),
-        on_gpu(520, 128256, 64, 2, False),
+        (11, 300, F16, 4, 3.0, 1, False),
+        exhaustive(11, 300, BF16, 1, 1.0, 1, False),
+        exhaustive(270, 130, BF16, 1, 1.0, 1, False),
+        exhaustive(9, 300, BF16, 256, 1.0, 1, False),
+        exhaustive(9, 4400, F16, 256, 1 / 64, 1, False),
+        exhaustive(20, 130, F16, 1, 1024.0, 2, False),
+        exhaustive(20, 130, BF16, 256, 1.0, 2, False),
+        exhaustive(20, 130, BF16, 1, 1.0, 2, True),
+        on_gpu(3001, 50257, BF16, 1, 1.0, 1, False),
+        on_gpu(3001, 50257, F16, 1, 1.0, 1, False),
+        on_gpu(3001, 50257, F16, 2, 64.0, 3, True),
+        on_gpu(3001, 50257, BF16, 1, 1.0, 3, True),
+        on_gpu(520, 128256, BF16, 64, 1.0, 2, False),
+        on_gpu(520, 128256, F16, 64, 1.0, 2, False),
     ],
+    ids=str,
 )
-def test_cross_entropy(kernels, monkeypatch, rows, vocab, size, chunks, sparse):
+def test_cross_entropy(kernels, monkeypatch, rows, vocab, dtype, size, factor, chunks, sparse):
     """At the larger sizes some losses are far beyond what an exponent holds, and one is near 0."""
-    monkeypatch.setattr(loss_module, "CHUNK_BYTES", -(-rows * (vocab + -vocab % 128) // chunks))
-    (hidden, head), targets = loss_operands(rows, vocab, BF16)
+    monkeypatch.setattr(loss_module, "CHUNK_BYTES", -(-rows * (vocab + -vocab % 256) // chunks))
+    (hidden, head), targets = loss_operands(rows, vocab, dtype)
     operands = hidden * size, head
     targets[3] = np.argmax(np.asarray(head) @ np.asarray(hidden[3], F32))
-    ours = jax.value_and_grad(lambda *x: ops.cross_entropy(*x, targets, sparse=sparse), (0, 1))
-    loss, gradients = run(ours, *operands)
-    exact_loss, exact_gradients = in_float64(exact_cross_entropy(targets), operands, 1.0)
-    np.testing.assert_allclose(loss, exact_loss, rtol=1e-6)
-    assert_close(gradients, exact_gradients, BF16, 2)
+    ours = lambda *x: ops.cross_entropy(*x, targets, factor=factor, sparse=sparse)  # noqa: E731
+    loss, gradients = run(jax.value_and_grad(ours, (0, 1)), *operands)
+    exact_loss, exact_gradients = in_float64(exact_cross_entropy(targets), operands, factor)
+    np.testing.assert_allclose(loss, factor * exact_loss, rtol=1e-6)
+    assert_close(gradients, exact_gradients, dtype, 2)
     assert not gradients[0][1].any()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("level", [-128, 0, 128])
+def test_float16_keeps_the_gradient_of_each_unlikely_token(kernels, level):
+    """Pretrained logits may all lie far from 0. The loss scale is what lifts a probability of 1e-6."""
+    logits, targets = np.r_[0, -np.linspace(10, 14, 299) // 0.125 * 0.125] + level, np.array([0, 299])
+    operands = jnp.full((2, 8), 2.0**-10, F16), jnp.asarray(np.tile(logits[:, None] * 128, 8), F32)
+    ours = jax.grad(lambda *x: ops.cross_entropy(*x, targets, factor=256.0), 1)
+    _, (_, exact) = in_float64(exact_cross_entropy(targets), operands, 256.0)
+    np.testing.assert_allclose(run(ours, *operands), exact, rtol=float(jnp.finfo(F16).eps))
 
 
 @pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:invalid value encountered")  # the interpreter's products
 @pytest.mark.parametrize("fault", ["nan", "inf", "target"])
-def test_a_fault_makes_the_loss_not_finite(kernels, fault):
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_a_fault_makes_the_loss_not_finite(kernels, fault, dtype):
     head = jnp.ones((200, 8)).at[9].set(1 if fault == "target" else float(fault))
     targets = jnp.array([200 if fault == "target" else 3])
-    assert not jnp.isfinite(run(ops.cross_entropy, jnp.ones((1, 8), BF16), head, targets))
+    assert not jnp.isfinite(run(ops.cross_entropy, jnp.ones((1, 8), dtype), head, targets))
 
 
 def through_both(x, weights, targets):

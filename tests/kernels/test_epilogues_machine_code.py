@@ -27,8 +27,8 @@ def mlp(width, dtype, activation, gated, biased):
     return compiled(both, x, up, Shape((outputs,), "float32") if biased else None, down)
 
 
-def head():
-    shapes = Shape((2048, 768), jnp.bfloat16), Shape((50257, 768), "float32"), Shape((2048,), "int32")
+def head(dtype):
+    shapes = Shape((2048, 768), dtype), Shape((50257, 768), "float32"), Shape((2048,), "int32")
     return compiled(jax.value_and_grad(ops.cross_entropy, (0, 1)), *shapes)
 
 
@@ -66,7 +66,8 @@ def test_mlp(h100, case):
 
 
 @pytest.mark.exhaustive
-def test_the_head_writes_its_one_array_in_place(h100):
-    text, report = h100(head)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_head_writes_its_one_array_in_place(h100, dtype):
+    text, report = h100(head, dtype)
     check(report, "cross_entropy")
-    assert not re.search(r"\[2048,50304\]\S* (copy|broadcast)\(", text)
+    assert not re.search(r"\[2048,50432\]\S* (copy|broadcast)\(", text)

@@ -105,11 +105,10 @@ def product(
     *,
     own_is_transposed: bool = False,
     shared_start: Callable[[Index, Index], Index] = lambda block, slab: block * TILE + slab * SLAB,
-    wanted: jax.Array | None = None,
 ) -> Any:
     """Hands each tile of `own @ shared.T` to `epilogue`, with the refs of `others` and of the results.
 
-    `shared_start` gives the first row of a block's slab. Unless it is `wanted`, the launch does nothing.
+    `shared_start` gives the first row of a block's slab.
     """
     steps = pl.cdiv(shared.shape[1], SLAB)
     blocks = pl.cdiv(own.shape[own_is_transposed], TILE), pl.cdiv(len(shared), TILE)
@@ -118,7 +117,7 @@ def product(
     programs = min(max(hardware.multiprocessors // CLUSTER, 1), tiles)
 
     def kernel(operands: Any, outputs: Any, scratch: tuple[MainLoop, Ref]) -> None:
-        (own, shared, others, wanted), (loop, landed), program = operands, scratch, lax.axis_index("program")
+        (own, shared, others), (loop, landed), program = operands, scratch, lax.axis_index("program")
         turns = divide(tiles - 1 - program, programs) + 1
 
         def blocks_of(turn: Index) -> tuple[Index, ...]:
@@ -165,12 +164,9 @@ def product(
             first = multiply(np.int32(0), lambda run: run(pinned(jnp.int32(0)), np.int32(steps)))
             finish(turns - 1, lax.fori_loop(np.int32(1), turns, overlap, first), lambda *_: None, 0)
 
-        @pl.when(wanted is None or wanted[0] != 0)
-        def _() -> None:
-            pipeline.specialise((OWN, 240, consume), (1, 24, produce))
+        pipeline.specialise((OWN, 240, consume), (1, 24, produce))
 
     kernel.__name__ = epilogue.__name__
     scratch = MainLoop.of(own.dtype, CLUSTER), plgpu.Barrier(num_barriers=OWN * SLOTS)
     run = pipeline.launch(kernel, (out_type,), scratch, programs, OWN + 1, CLUSTER)
-    flag = None if wanted is None else wanted.astype(jnp.int32)[None]
-    return vary_like(run((own, shared, others, flag))[0], (own, shared))
+    return vary_like(run((own, shared, others))[0], (own, shared))
