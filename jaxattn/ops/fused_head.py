@@ -32,7 +32,10 @@ class FusedHead(NamedTuple):
 
     @classmethod
     def of(cls, hardware: Hardware, hidden: jax.Array, head: jax.Array, factor: jax.Array) -> Self:
-        matrix = jnp.pad(head.astype(hidden.dtype), ((0, -len(head) % TILE), (0, 0)), mode="edge")
+        # As `mode="edge"`, which XLA runs at less than half the speed.
+        matrix = jnp.pad(head, ((0, -len(head) % TILE), (0, 0)))
+        is_token = jnp.arange(len(matrix))[:, None] < len(head)
+        matrix = jnp.where(is_token, matrix, head[-1:]).astype(hidden.dtype)
         numerator, unit = jnp.clip(jnp.abs(factor), 1, _MOST_NUMERATOR), None
         if hidden.dtype == jnp.float16:
             largest = jnp.abs(hidden).max().astype(jnp.float32) * jnp.abs(factor) / numerator
