@@ -31,6 +31,10 @@ class MLP(nnx.Module):
             return fused
 
         def finish(down: Linear, up: DeferredBias) -> DeferredBias:
+            coded = down.quantized_weights() if isinstance(down, Linear) else None
+            if coded is not None and config.gated_mlp and up.bias is None:
+                product = ops.gated_product(up.values, coded[0], config.activation, implementation)
+                return DeferredBias(down.summed(product), coded[1])
             inner = ops.activate(
                 *up, config.activation, gated=config.gated_mlp, implementation=implementation
             )

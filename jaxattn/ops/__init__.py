@@ -6,7 +6,7 @@ from jaxattn.ops.dispatch import asks_for_xla
 from jaxattn.ops.grouped import Groups, grouped_product
 from jaxattn.ops.mlp import fused_mlp
 from jaxattn.ops.norm import add_and_norm, add_xla, norm_xla
-from jaxattn.ops.quantized import quantized_product
+from jaxattn.ops.quantized import gated_product, quantized_product
 
 __all__ = [
     "Groups",
@@ -16,6 +16,7 @@ __all__ = [
     "asks_for_xla",
     "cross_entropy",
     "fused_mlp",
+    "gated_product",
     "grouped_product",
     "norm_xla",
     "quantized_product",

@@ -10,6 +10,7 @@ from jax.custom_batching import sequential_vmap
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxattn.ops.activation import activate
 from jaxattn.ops.dispatch import asks_for_xla, kernel_hardware
 from pallas_kernels.common.contract import FP8, Hardware
 from pallas_kernels.common.varying import vary_together
@@ -29,12 +30,37 @@ def quantized_product(
     implementation: str | None = None,
 ) -> Float[Array, "... outputs"]:
     """`implementation` is the model's. Unless x is being differentiated, many rows may be rounded to fp8."""
-    weights, rows = jax.lax.stop_gradient(weights), math.prod(x.shape[:-1])
-    form = _Form(jnp.dtype(out_dtype or x.dtype), None, False)
-    if not asks_for_xla(implementation):
-        kernel = kernel_for(x, rows, weights, form.out_dtype)
-        form = form._replace(kernel=kernel, in_fp8=_suits_fp8_cores(x, rows, weights))
-    return _product(*vary_together((x, weights)), form)
+    weights = jax.lax.stop_gradient(weights)
+    return _product(*vary_together((x, weights)), _form(x, weights, out_dtype or x.dtype, implementation))
+
+
+def gated_product(x: Array, weights: Quantized, activation: str, implementation: str | None) -> Array:
+    """`quantized_product` of the gated `activate` of x. Where that is rounded to fp8, one pass does both."""
+
+    def apart(x: Array, weights: Quantized) -> Array:
+        inner = activate(x, None, activation, gated=True, implementation=implementation)
+        return quantized_product(inner, weights, None, implementation)
+
+    form = _form(x, weights, x.dtype, implementation)
+    if not (form.in_fp8 and _is_for_hopper(x, weights, form)):
+        return apart(x, weights)
+    fused = jax.custom_vjp(lambda x, weights: _hopper_product(x, weights, form, activation))
+    fused.defvjp(lambda x, weights: jax.vjp(lambda x: apart(x, weights), x), lambda pull, d: (*pull(d), None))
+    return fused(*vary_together((x, jax.lax.stop_gradient(weights))))
+
+
+def _form(x: Array, weights: Quantized, out_dtype: DTypeLike, implementation: str | None) -> _Form:
+    rows, dtype = math.prod(x.shape[:-1]), jnp.dtype(out_dtype)
+    if asks_for_xla(implementation):
+        return _Form(dtype, None, False)
+    return _Form(dtype, kernel_for(x, rows, weights, dtype), _suits_fp8_cores(x, rows, weights))
+
+
+def _is_for_hopper(x: Array, weights: Quantized, form: _Form) -> bool:
+    rows = math.prod(x.shape[:-1])
+    return form.kernel is not None and not hopper_plan.refusal(
+        rows, x.dtype, weights, form.out_dtype, form.kernel
+    )
 
 
 def kernel_for(x: Array, rows: int, weights: Quantized, out_dtype: DTypeLike) -> Hardware | None:
@@ -67,8 +93,7 @@ def _suits_fp8_cores(x: Array, rows: int, weights: Quantized) -> bool:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _product(x: Array, weights: Quantized, form: _Form) -> Array:
-    rows = math.prod(x.shape[:-1])
-    if form.kernel and not hopper_plan.refusal(rows, x.dtype, weights, form.out_dtype, form.kernel):
+    if _is_for_hopper(x, weights, form):
         return _hopper_product(x, weights, form)
     if form.in_fp8:
         return sequential_vmap(functools.partial(_fp8_product, out_dtype=form.out_dtype))(x, weights)
@@ -78,12 +103,12 @@ def _product(x: Array, weights: Quantized, form: _Form) -> Array:
     return jnp.einsum("...i,oi->...o", x, matrix, preferred_element_type=form.out_dtype)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _hopper_product(x: Array, weights: Quantized, form: _Form) -> Array:
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _hopper_product(x: Array, weights: Quantized, form: _Form, gate: str | None = None) -> Array:
     from pallas_kernels.matmul.quantized import hopper  # not every platform has Mosaic GPU
 
     options: Any = {"out_dtype": form.out_dtype, "hardware": form.kernel, "in_fp8": form.in_fp8}
-    kernel = sequential_vmap(functools.partial(hopper.product, **options))
+    kernel = sequential_vmap(functools.partial(hopper.product, gate=gate, **options))
     return kernel(x.reshape(-1, x.shape[-1]), weights).reshape(*x.shape[:-1], -1)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxattn.ops import grouped_product, quantized_product
+from jaxattn.ops import activate, gated_product, grouped_product, quantized_product
 from pallas_kernels.common.contract import FP8, Hardware
 from pallas_kernels.matmul.quantized import Quantized, hopper_plan
 from tests.kernels.conftest import ON_GPU
@@ -107,6 +107,42 @@ def test_rounded_rows_do_not_touch_each_other(hopper):
     assert not spoilt[0].any()
     assert not np.isfinite(spoilt[1:3]).any()
     np.testing.assert_array_equal(spoilt[3:], found[3:])
+
+
+@pytest.mark.parametrize(
+    ("rows", "inner", "dtype", "activation"),
+    [
+        (66, 896, "bfloat16", "silu"),
+        exhaustive(65, 128, "float16", "gelu_tanh"),
+        on_the_card(300, 14336, "bfloat16", "silu"),
+        on_the_card(129, 11008, "float16", "gelu"),
+    ],
+)
+def test_a_gate_in_the_rounding_pass_changes_nothing(hopper, monkeypatch, rows, inner, dtype, activation):
+    monkeypatch.setattr("jaxattn.ops.dispatch.LEAST_ROWS", 1)
+    weights, x = random_matrix("fp8", (16, inner)), normal((rows, 2 * inner), dtype)
+    fused = lambda x: gated_product(x, weights, activation, None)  # noqa: E731
+    apart = lambda x: quantized_product(activate(x, None, activation, gated=True), weights)  # noqa: E731
+    assert "activation_forward" not in str(jax.make_jaxpr(fused)(x))
+    np.testing.assert_array_equal(fused(x), apart(x))
+
+
+@pytest.mark.exhaustive
+def test_a_differentiated_gate_is_not_rounded(hopper):
+    weights, x = random_matrix("fp8", (16, 128)), normal((132, 256), "bfloat16")
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("rows",))
+
+    def with_gradient(product):
+        sharded = jax.shard_map(
+            product, mesh=mesh, in_specs=(jax.P("rows"), jax.P()), out_specs=jax.P("rows")
+        )
+        out, pull = jax.vjp(jax.jit(lambda x: sharded(x, weights)), x)
+        return np.concatenate([out, *pull(out)], axis=1)
+
+    np.testing.assert_array_equal(
+        with_gradient(lambda x, weights: gated_product(x, weights, "silu", None)),
+        with_gradient(lambda x, weights: quantized_product(activate(x, None, "silu", gated=True), weights)),
+    )
 
 
 @pytest.mark.exhaustive

@@ -69,11 +69,16 @@ class _Work(NamedTuple):
 
 
 def product(
-    x: jax.Array, weights: Quantized, out_dtype: DTypeLike, hardware: Hardware, in_fp8: bool = False
+    x: jax.Array,
+    weights: Quantized,
+    out_dtype: DTypeLike,
+    hardware: Hardware,
+    in_fp8: bool = False,
+    gate: str | None = None,
 ) -> jax.Array:
-    """[rows, outputs], for a call that `hopper_plan.refusal` lets through. `in_fp8` rounds x."""
+    """[rows, outputs], for a call that `hopper_plan.refusal` lets through. `in_fp8` runs `round_rows`."""
     plan = hopper_plan.plan(len(x), weights, hardware, in_fp8=in_fp8)
-    x, by_row = round_rows(x) if in_fp8 else (x, None)
+    x, by_row = round_rows(x, gate) if in_fp8 else (x, None)
     return _launch(x, weights, by_row, None, plan, out_dtype)
 
 
