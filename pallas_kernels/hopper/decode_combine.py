@@ -49,7 +49,7 @@ def combine(out: jax.Array, partials: Partials, lengths: jax.Array, splits: Spli
 
         @pl.when((blocks > 0) & (before > 0) & (before <= share))
         def _() -> None:
-            joined = _join(partials, split - 1 + place.row, count, element, size, dim, splits.count)
+            joined = _join(partials, split - 1 + place.row, count, element, size, dim, splits)
             memory.write(out, memory.Neighbours(place.row * size + element, element < size, LAYOUT), [joined])
 
     result, writable = updatable((out, partials))
@@ -65,10 +65,11 @@ def combine(out: jax.Array, partials: Partials, lengths: jax.Array, splits: Spli
 
 
 def _join(
-    partials: Partials, first: Index, count: Index, element: jax.Array, size: int, dim: int, most: int
+    partials: Partials, first: Index, count: Index, element: jax.Array, size: int, dim: int, splits: Splits
 ) -> jax.Array:
-    """Some elements of a row of `size`, from `count` partials, which is at most `most`."""
-    in_flight = min(PARTIALS_IN_FLIGHT, most)
+    """Some elements of a row of `size`, from `count` partials."""
+    # With more rows than splits, most have two partials, and the loads that are skipped would set the pace.
+    in_flight = min(PARTIALS_IN_FLIGHT if splits.batch < splits.count else 4, splits.count)
     lse_element = divide(element, dim) * 2
 
     def some_partials(turn: Index, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -92,7 +93,7 @@ def _join(
         return values, row_max, row_sum
 
     empty = tuple(plgpu.layout_cast(jnp.full(SPAN, x, jnp.float32), LAYOUT) for x in (0, NO_LOGIT, 0))
-    if in_flight == most:
+    if in_flight == splits.count:
         values, _, row_sum = some_partials(0, empty)
     else:
         turns = divide(count + (in_flight - 1), in_flight)
