@@ -13,7 +13,8 @@ from jaxattn.text.tokenizer import TOKENIZER_FILE
 def describe_source(source: Source) -> str:
     config = source.config
     has_tokenizer = TOKENIZER_FILE in source.tokenizer_files()
-    kinds = sorted(source.stored_dtypes) + sorted({x.form.kind for x in source.packed.values()})
+    pieces = (piece.packed for weight in source.weights.values() for piece in weight.pieces)
+    kinds = sorted(source.stored_dtypes) + sorted({x.scheme for x in pieces if x})
     summary = (
         f"Model: {source.num_values:,} parameters in {' and '.join(kinds)}; "
         f"{config.num_layers} layers, width {config.width}, {config.num_heads}/{config.kv_heads} heads, "

@@ -10,6 +10,8 @@ import pytest
 import jaxattn
 from jaxattn.checkpoints.opening import open_source
 from jaxattn.checkpoints.quantized import packed
+from jaxattn.checkpoints.quantized.rounding import rounded
+from jaxattn.checkpoints.reporting import describe_source
 from jaxattn.model.quantized import coded_weights, quantized
 from jaxattn.model.weights import named_weights, with_weights
 from jaxattn.text.tokenizer import Tokenizer
@@ -77,6 +79,17 @@ def test_only_fewer_bits_round_a_quantised_source_again(caplog):
         caplog.clear()
 
 
+@pytest.mark.parametrize("case", ["gptq_v2_8_bits_zeros", "compressed_w8a16"])
+def test_int4_halves_any_8_bit_source_and_names_what_stays(case):
+    source, name = open_source(CASES / case / "model"), "blocks.0.mlp.up.weight"
+    assert " and int8;" in describe_source(source)
+    small = rounded(source, "int4")
+    assert small.packed[name].form == packed.Form("int4", 64, "bfloat16", has_zeros=True)
+    assert "multiple of 64 inputs: 'blocks.0.mlp.down.weight'" in small.warnings[0]
+    same = rounded(source, "int8")
+    assert (same.packed[name], same.warnings) == (source.packed[name], ())
+
+
 @pytest.mark.exhaustive
 def test_the_change_in_perplexity_is_that_between_the_two_models(model, tmp_path):
     (text := tmp_path / "text.txt").write_text(TEXT[:200])
@@ -89,8 +102,8 @@ def test_the_change_in_perplexity_is_that_between_the_two_models(model, tmp_path
     assert f"Perplexity {after}" in report
     assert f"it is {before[:-1]}: a change of {float(after[:-1]) / float(before[:-1]) - 1:+.2%}" in report
     generate = "generate", "--prompt", "a", "--max-new-tokens", 8
-    stored, rounded = command(*generate, tmp_path / "small"), command(*generate, plain, "--quantize", "int4")
-    assert (rounded.status, rounded.out) == (0, stored.out)
+    stored, anew = command(*generate, tmp_path / "small"), command(*generate, plain, "--quantize", "int4")
+    assert (anew.status, anew.out) == (0, stored.out)
 
 
 @pytest.mark.exhaustive

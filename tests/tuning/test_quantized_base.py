@@ -14,6 +14,7 @@ import jaxattn
 from jaxattn.checkpoints.adapters import Adapter, LoRA, Record, merged
 from jaxattn.checkpoints.opening import open_source
 from jaxattn.checkpoints.quantized.rounding import rounded
+from jaxattn.checkpoints.reporting import describe_source
 from jaxattn.checkpoints.source import Weight
 from jaxattn.model.lora import is_factor
 from jaxattn.model.quantized import coded_weights
@@ -84,6 +85,7 @@ def test_rounding_again_keeps_an_update_that_is_far_below_a_step(case, scheme):
     shapes = record.lora.shapes(base.config).items()
     factors = {name: Weight.of(name, np.float32(rng.choice([-size, size], x))) for name, x in shapes}
     source = merged(base, Adapter(base.config, factors, record=record))
+    assert f" and {scheme}" in describe_source(source)
     again, kept, whole = rounded(source, scheme, errors := {}), 0, 0
     for name in (name for name in source.frozen.packed if source.weights[name].updates):
         before, exact, after = (x.weights[name].read(np.float32) for x in (source.frozen, source, again))

@@ -17,6 +17,7 @@ from jaxattn.model.quantized import Coded
 from pallas_kernels.matmul.quantized import Kind, Quantized
 
 CODE_DTYPES: dict[Kind, str] = {"int8": "int8", "fp8": "float8_e4m3fn", "int4": "uint16", "fp4": "uint16"}
+BITS: dict[Kind, int] = {"int8": 8, "fp8": 8, "int4": 4, "fp4": 4}
 _STRIP_VALUES = 2**24  # what the device holds at a time
 
 
@@ -36,14 +37,11 @@ class Form(NamedTuple):
         matrix, columns = coded.matrix, 0 if coded.columns is None else coded.columns.shape[-1]
         return cls(matrix.kind, matrix.group, matrix.scales.dtype.name, matrix.zeros is not None, columns)
 
-    @property
-    def bits(self) -> int:
-        return 4 if self.kind in ("int4", "fp4") else 8
-
     def shapes(self, shape: Shape) -> Coded:
         *experts, outputs, inputs = shape
         columns, like = self.columns or inputs, jax.ShapeDtypeStruct
-        codes = like((*experts, outputs, columns // (4 if self.bits == 4 else 1)), CODE_DTYPES[self.kind])
+        elements = columns // 4 if BITS[self.kind] == 4 else columns
+        codes = like((*experts, outputs, elements), CODE_DTYPES[self.kind])
         scales = like((*experts, math.ceil(columns / self.group), outputs), self.scales)
         zeros = like(scales.shape, np.uint8) if self.has_zeros else None
         order = like((*experts, columns), np.int32) if self.columns else None
@@ -76,6 +74,11 @@ class Packed:
     read: Callable[[], Rows]
     order: int = 0
     """A hash of the columns' order. Only pieces with the same can be one matrix."""
+
+    @property
+    def scheme(self) -> Kind:
+        """As the user knows it: 8-bit integers with zero points are held as two 4-bit columns each."""
+        return "int8" if self.form.columns > self.shape[-1] else self.form.kind
 
     def coded(self) -> Coded:
         """Copies, in the model's layout."""

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.checkpoints.quantized.packed import Form, Packed, Rows, concatenated, strips
+from jaxattn.checkpoints.quantized.packed import BITS, Form, Packed, Rows, concatenated, strips
 from jaxattn.checkpoints.source import Source, Weight
 from jaxattn.errors import CheckpointError
 from jaxattn.model.quantized import Coded, scheme_of
@@ -30,21 +30,19 @@ def rounded(source: Source, scheme: Scheme | None, errors: dict[str, float] | No
         if (own := scheme_of(name, weight.shape, scheme)) is None:
             continue
         base = weight.joined_pieces() if weight.updates else None
-        if base and base.form.kind == own and base.form.columns <= weight.shape[-1]:
+        if base and base.form.kind == base.scheme == own:
             read = functools.partial(_merge, name, weight, base, errors)
             weights[name] = Weight.of_packed(name, dataclasses.replace(base, read=read))
             again.append(name)
-            continue
-        if (group := group_of(weight.shape[-1], own)) is None:
-            misfits += [] if weight.packed else [name]
-            continue
-        form = Form(own, group, "bfloat16", True) if own == "int4" else Form(own, group, "float32")
-        if weight.packed is None or weight.packed.form.bits > form.bits:
+        elif weight.packed and BITS[weight.packed.scheme] <= BITS[own]:
+            others += [] if weight.packed.scheme == own else [name]
+        elif (group := group_of(weight.shape[-1], own)) is None:
+            misfits.append(name)
+        else:
+            form = Form(own, group, "bfloat16", True) if own == "int4" else Form(own, group, "float32")
             read = functools.partial(_round, name, weight, own, errors)
             weights[name] = Weight.of_packed(name, Packed(form, weight.shape, read))
             again += [name] if weight.was_quantised else []
-        elif weight.packed.form.kind != own:
-            others.append(name)
     warnings = source.warnings
     if misfits:
         warnings += (f"These stay as they are, since int4 takes a multiple of 64 inputs: {listed(misfits)}.",)
