@@ -215,6 +215,20 @@ def test_other_arithmetic_is_refused_by_name(case, keys, message, tmp_path):
         open_source(edited(case, tmp_path, **keys))
 
 
+@pytest.mark.parametrize(
+    ("method", "others", "message"),
+    [
+        ({"group_size": 64, "bits": 4}, {"quantization": {"group_size": 64, "bits": 4}}, "'mlx'"),
+        ({"quant_algo": "FP8"}, {}, "'modelopt'"),
+        ({"load_in_4bit": True}, {}, "'bitsandbytes'"),
+        ({"bits": 4}, {}, "lacks the key 'quant_method'"),
+    ],
+)
+def test_a_tool_that_does_not_name_itself_is_refused_by_name(method, others, message, tmp_path):
+    with pytest.raises(CheckpointError, match=message):
+        open_source(copy_of("qwen2_qkv_bias", tmp_path, quantization_config=method, **others))
+
+
 def test_gpt2_is_refused(tmp_path):
     with pytest.raises(CheckpointError, match=r"unsupported for .*GPT-2"):
         open_source(copy_of("gpt2_bf16_safetensors", tmp_path, quantization_config={"quant_method": "awq"}))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxattn.errors import CheckpointError
 from jaxattn.utils.files import read_json
-from jaxattn.utils.settings import Settings
+from jaxattn.utils.settings import REQUIRED, Settings
 from jaxattn.utils.terminal import quoted
 
 type Block = tuple[int | None, int | None]  # the outputs and inputs that share a scale; None for all
@@ -16,6 +16,9 @@ CHANNEL: Block = (1, None)
 
 METHOD_FILES = ("quantize_config.json", "quant_config.json")
 """Where early AutoGPTQ and AutoAWQ keep it."""
+
+# By these keys, tools are known that do not always write a quant_method.
+_UNNAMED = {"load_in_8bit": "bitsandbytes", "load_in_4bit": "bitsandbytes", "quant_algo": "modelopt"}
 
 # These choose the layers, which the tensors show anyway, a kernel, or how the codes were found.
 _HARMLESS = frozenset(
@@ -54,6 +57,8 @@ def read_method(settings: Settings) -> Method | None:
     # compressed-tensors' earlier name. Beside plain weights it may only describe their sparsity.
     if (earlier := settings.take("compression_config", dict, {})).get("format") in _FORMATS:
         values = values or earlier
+    if values and "quantization" in settings:  # MLX writes its settings under both keys, and no name
+        values = {"quant_method": "mlx"} | values
     return _read(Settings(values, f"the quantization_config of {settings.origin}")) if values else None
 
 
@@ -65,7 +70,7 @@ def read_method_file(path: Path) -> Method:
 
 
 def _read(own: Settings) -> Method:
-    name = own.take("quant_method", str, "bitsandbytes" if "load_in_8bit" in own else None)
+    name = own.take("quant_method", str, next((x for key, x in _UNNAMED.items() if key in own), REQUIRED))
     if name not in _READERS:
         raise CheckpointError(
             f"The quant_method {quoted(name)} in {own.origin} is unsupported. The supported ones are "
