@@ -109,7 +109,7 @@ def _launch(
         shape = stages, rows, slab_columns(like.dtype)
         return Matrices(memory.rows_buffer(shape, like.dtype), shape)
 
-    lines = pl.cdiv(step_inputs(weights), weights.group)
+    lines = hopper_plan.step_lines(weights)
     vectors = [plgpu.SMEM((plan.code_stages, lines, plan.outputs), a.dtype) for a in by_group]
     ring = functools.partial(Ring.of, readers=plan.consumers, writers=1)  # one arrival is for all copies
     # TMA cannot stop at a group's end, and float32 fills whole sectors straight from the registers.
@@ -260,7 +260,7 @@ class _Kernel:
             def _(turn: Index) -> None:
                 slab, *vectors = self.wait(self.codes, turn)
                 codes = plgpu.load(slab.at[own], layout=TILE)
-                lines = range(vectors[0].shape[0] if vectors else 1)
+                lines = range(pl.cdiv(self.inputs, like.group))
                 groups = [self.group(*(load_per_row(a.at[line, own]) for a in vectors)) for line in lines]
                 for i, (_, first) in enumerate(self.slabs):
                     strips = widening.widen(codes[:, i * columns : (i + 1) * columns], like.kind, self.dtype)

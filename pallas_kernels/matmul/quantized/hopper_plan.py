@@ -70,6 +70,11 @@ def step_inputs(weights: Quantized) -> int:
     return LINE if weights.codes_an_element == 1 else 2 * LINE
 
 
+def step_lines(weights: Quantized) -> int:
+    """Of scales and of zeros. TMA writes only at multiples of 128 bytes, and a line of zeros may have 192."""
+    return max(-(-step_inputs(weights) // weights.group), 1 if weights.zeros is None else 2)
+
+
 def plan(rows: int, weights: Quantized, hardware: Hardware, *, in_fp8: bool = False) -> Plan:
     """The one whose estimated time is least."""
     plans = (
@@ -92,7 +97,7 @@ def tiled(
     # In fp8, a product's sums and the totals both need registers.
     slab_rows = height // 2 if in_fp8 and height > 128 else height
     slabs = height // slab_rows if in_fp8 else inputs // (LINE // 2)  # of x, in a step
-    vectors = 5 * -(-inputs // weights.group) * has_groups(weights)  # bytes of scales and zeros, at most
+    vectors = 5 * step_lines(weights) * has_groups(weights)  # bytes of scales and zeros, at most
     room, codes = SHARED_BYTES - consumers * STAGING_BYTES * (splits == 1), outputs * (LINE + vectors)
     stages = min(max(room // (codes + slabs * slab_rows * LINE), 2), 8)
     x_stages = min((room - stages * codes) // (slab_rows * LINE), stages * slabs)
