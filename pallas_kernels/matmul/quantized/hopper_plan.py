@@ -101,9 +101,10 @@ def tiled(
     room, codes = SHARED_BYTES - consumers * STAGING_BYTES * (splits == 1), outputs * (LINE + vectors)
     stages = min(max(room // (codes + slabs * slab_rows * LINE), 2), 8)
     x_stages = min((room - stages * codes) // (slab_rows * LINE), stages * slabs)
-    return Plan(
-        consumers, height, slab_rows, steps, splits, min(hardware.multiprocessors, tiles), stages, x_stages
-    )
+    programs = min(hardware.multiprocessors, tiles)
+    if len(weights.shape) == 2:  # equal waves, since the few programs of a short one cannot keep memory busy
+        programs = -(-tiles // -(-tiles // programs))
+    return Plan(consumers, height, slab_rows, steps, splits, programs, stages, x_stages)
 
 
 def _tiles(rows: int, weights: Quantized, height: int, width: int) -> int:
