@@ -215,7 +215,7 @@ class _Program:
                 stage = self.first_stage + turn - divide(turn, self.stages) * self.stages
                 here = place._replace(remaining=place.remaining - index)
                 refill = self.find(ahead)
-                logits = self.hide(self.scores(query, stage), here)
+                logits = self.hide(self.scores(query, place.row, stage), here)
                 softmax = self.accumulate(logits, softmax, accumulators, stage)
                 pl.when(turn + self.stages < self.count)(lambda: refill(stage))
                 return softmax, self.splits.after(self.lengths, ahead, 1)
@@ -247,15 +247,16 @@ class _Program:
             return stream.wait(stage)
         return stream.widened(stage, self.wide.at[opaque(self.seat, stage)])
 
-    def scores(self, query: list[Ref], stage: Index) -> jax.Array:
+    def scores(self, query: list[Ref], row: Index, stage: Index) -> jax.Array:
         def multiply(acc: Ref) -> jax.Array:
             for panel, key in zip(query, keys, strict=True):
                 plgpu.wgmma(acc, panel, key.T)
             return acc[...]
 
         keys = self.panels(self.keys, stage)
-        if self.is_fp8:  # opaque, as the widened panels are, or their hoisted descriptors would spill
-            query = self.queries.panels(opaque(self.seat, stage))
+        # Where registers are short, the panels are opaque, or their hoisted descriptors would spill.
+        if self.is_fp8 or (self.page_table is not None and len(query) == 4):
+            query = self.queries.panels(opaque(self.query_stage(row), stage))
         scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, self.splits.block), jnp.float32))
         if (cap := self.options.soft_cap) is not None:
             return tanh(scores * (self.options.scale / cap * self.key_scale)) * (cap * LOG2E)
