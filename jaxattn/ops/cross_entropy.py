@@ -105,7 +105,7 @@ def _loss_and_gradients(
     hardware = (
         None if setting.shard else product_hardware(hidden, head, implementation=setting.implementation)
     )
-    fused = None if hardware is None else FusedHead.of(hardware, hidden, head, factor)
+    fused = None if hardware is None else FusedHead.of(hardware, hidden, head, targets, factor)
     padding = (0, -vocab % reductions.THREADS), (0, 0)
     padded_head = fused.matrix if fused else jnp.pad(head.astype(hidden.dtype), padding)
     chunks = -(-rows * len(padded_head) * hidden.dtype.itemsize // (CHUNK_BYTES * (2 if fused else 1)))

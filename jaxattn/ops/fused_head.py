@@ -31,14 +31,17 @@ class FusedHead(NamedTuple):
     """In float16, what the head's gradient is counted in. Divided by a denominator, a row might underflow."""
 
     @classmethod
-    def of(cls, hardware: Hardware, hidden: jax.Array, head: jax.Array, factor: jax.Array) -> Self:
+    def of(
+        cls, hardware: Hardware, hidden: jax.Array, head: jax.Array, targets: jax.Array, factor: jax.Array
+    ) -> Self:
         # As `mode="edge"`, which XLA runs at less than half the speed.
         matrix = jnp.pad(head, ((0, -len(head) % TILE), (0, 0)))
         is_token = jnp.arange(len(matrix))[:, None] < len(head)
         matrix = jnp.where(is_token, matrix, head[-1:]).astype(hidden.dtype)
         numerator, unit = jnp.clip(jnp.abs(factor), 1, _MOST_NUMERATOR), None
         if hidden.dtype == jnp.float16:
-            largest = jnp.abs(hidden).max().astype(jnp.float32) * jnp.abs(factor) / numerator
+            largest = jnp.abs(hidden).max(where=targets[:, None] >= 0, initial=2.0**-14)
+            largest = largest.astype(jnp.float32) * jnp.abs(factor) / numerator
             unit = jnp.maximum(largest * 2.0**-15, jnp.finfo(jnp.float32).tiny)
         return cls(hardware, matrix, len(head), factor, numerator, unit)
 

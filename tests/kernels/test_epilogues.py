@@ -141,6 +141,16 @@ def test_float16_keeps_the_gradient_of_each_unlikely_token(kernels, level):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize(("value", "sparse"), [(6e4, False), (np.nan, True)])
+def test_a_row_without_a_target_leaves_the_heads_gradient_as_it_is(kernels, monkeypatch, value, sparse):
+    monkeypatch.setattr(loss_module, "_FEWEST_ROWS", 4)
+    (hidden, head), targets = loss_operands(8, 130, F16)
+    hidden, head = hidden / 100, head / 8
+    ours = jax.grad(lambda *x: ops.cross_entropy(*x, targets, sparse=sparse), 1)
+    np.testing.assert_array_equal(run(ours, hidden.at[1, 0].set(value), head), run(ours, hidden, head))
+
+
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:invalid value encountered")  # the interpreter's products
 @pytest.mark.parametrize("fault", ["nan", "inf", "target"])
 @pytest.mark.parametrize("dtype", [BF16, F16])
