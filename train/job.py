@@ -71,7 +71,8 @@ class Job:
             return None
         devices = 1 if placement is None else placement.mesh.size
         adapter = count_values(self.learner.trained) if self.base else 0
-        operations = operations_per_token(model.config, self.batches.length, adapter, fp8=self.learner.fp8)
+        fp8, sparse = self.learner.fp8, self.learner.sparse_targets
+        operations = operations_per_token(model.config, self.batches.length, adapter, fp8=fp8, sparse=sparse)
         return devices * peak / operations
 
     @property

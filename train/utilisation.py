@@ -35,23 +35,24 @@ def peak_operations(device_name: str, dtype: jnp.dtype) -> float | None:
 
 
 def operations_per_token(
-    shape: GPTConfig, length: int, adapter_weights: int = 0, *, fp8: bool = False
+    shape: GPTConfig, length: int, adapter_weights: int = 0, *, fp8: bool = False, sparse: bool = False
 ) -> float:
     """Of both passes. The backward one has two products for each weight, or one if that is frozen.
 
-    One in fp8 counts half, since each card that has those does twice as many.
+    One in fp8 counts half, since each card that has those does twice as many. `sparse` targets keep the
+    head in 16 bits.
     """
     products = (4 if adapter_weights else 6) * matrix_weights(shape) + 6 * adapter_weights
-    return products - (3 * fp8_weights(shape) if fp8 else 0) + 3 * attention_operations(shape, length)
+    in_fp8 = fp8_weights(shape, sparse=sparse) if fp8 else 0
+    return products - 3 * in_fp8 + 3 * attention_operations(shape, length)
 
 
-def fp8_weights(shape: GPTConfig) -> int:
+def fp8_weights(shape: GPTConfig, *, sparse: bool = False) -> int:
     """Of `matrix_weights`. An expert's count two thirds, since their own gradient is in 16 bits."""
     model = abstract_model(shape, dtype=jnp.bfloat16)
     sides = [layer.weight.shape for layer in fp8_layers(model).values()]
-    dense = (
-        sum(math.prod(x) for x in sides if len(x) == 2) + has_fp8_head(model) * shape.width * shape.vocab_size
-    )
+    head = (has_fp8_head(model) and not sparse) * shape.width * shape.vocab_size
+    dense = head + sum(math.prod(x) for x in sides if len(x) == 2)
     return dense + sum(math.prod(x[1:]) * shape.experts_per_token for x in sides if len(x) == 3) * 2 // 3
 
 

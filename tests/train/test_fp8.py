@@ -29,6 +29,8 @@ def test_what_cannot_run_in_fp8_is_refused(run, monkeypatch):
 
 def test_an_operation_in_fp8_counts_half():
     assert operations_per_token(GPT2, 8) - operations_per_token(GPT2, 8, fp8=True) == 3 * (12 * 16 + 11) * 16
+    on_chats = operations_per_token(GPT2, 8, fp8=True, sparse=True)
+    assert on_chats - operations_per_token(GPT2, 8, fp8=True) == 3 * 11 * 16
     sparse = dataclasses.replace(GPT2, num_experts=4, experts_per_token=2, expert_width=16)
     saved = operations_per_token(sparse, 8) - operations_per_token(sparse, 8, fp8=True)
     assert saved == pytest.approx(3 * (4 * 16 + 11) * 16 + 2 * 2 * 2 * 16 * 16, abs=2)
