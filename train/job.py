@@ -135,8 +135,7 @@ def prepare(config: TrainConfig) -> Job:
         check_loss_scale(config, dtype)  # before the data is read
         source, length = open_pretrained(config.init_from, config, history) if config.init_from else (None, 0)
         shape = source.config if source else GPTConfig.from_dict(config.model)
-        if config.matmul_dtype and not fp8_layers(abstract_model(shape, dtype=dtype)):
-            raise InputError("fp8 products take sides that are multiples of 16, and no layer has those.")
+        check_fp8_sizes(config, shape)
         length = sequence_length(config, shape, default=length or shape.context_length)
         if config.tensor_parallel > 1:
             check_shards(abstract_model(shape), config.tensor_parallel)
@@ -226,6 +225,11 @@ def training_dtype(config: TrainConfig) -> tuple[jnp.dtype, str]:
         return choose_dtype(config.dtype)
     check_hardware(current_hardware())
     return jnp.dtype(jnp.bfloat16), "it goes with fp8 products"
+
+
+def check_fp8_sizes(config: TrainConfig, shape: GPTConfig) -> None:
+    if config.matmul_dtype and not fp8_layers(abstract_model(shape, dtype=jnp.bfloat16)):
+        raise InputError("fp8 products take sides that are multiples of 16, and no layer has those.")
 
 
 def sequence_length(config: TrainConfig, shape: GPTConfig, *, default: int) -> int:

@@ -34,7 +34,7 @@ from .data.reader import Reader
 from .distributed.mesh import abstract_mesh
 from .finetuning import open_pretrained
 from .frozen import FrozenBase
-from .job import make_learner, sequence_length, training_dtype
+from .job import check_fp8_sizes, make_learner, sequence_length, training_dtype
 from .live_arrays import peak_bytes
 from .runs.run_folder import History
 from .step import Learner, TrainState
@@ -66,6 +66,7 @@ class Subject:
             length = shape.context_length
             if "vocab_size" not in config.model:
                 shape = dataclasses.replace(shape, vocab_size=_vocabulary(config.tokenizer, texts != data))
+        check_fp8_sizes(config, shape)
         base = FrozenBase.of(config, source, dtype) if source and config.lora.rank else None
         chats = any(hold_chats(files, reader, config.text_field) for files in texts)
         return cls(shape, sequence_length(config, shape, default=length), dtype, source, base, chats)

@@ -163,6 +163,7 @@ def test_of_a_hub_id_only_the_config_is_fetched():
     [
         ("--card V100", "it must be one of T4, "),
         ("--card-memory 0", "card_memory is 0"),
+        ("--matmul-dtype fp8 --model.width 24", "multiples of 16"),
         ("--card T4 --devices 4 --context-parallel 3", "--context-parallel 2 or 4"),
         ("--card T4 --data {folder}/tokens.bin", "--model.vocab-size"),
         ("--card T4 --init-from {folder}/config.json", "Name a folder that holds the model"),
