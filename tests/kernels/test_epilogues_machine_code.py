@@ -70,3 +70,15 @@ def test_the_head_writes_its_one_array_in_place(h100, dtype):
     text, report = h100(head, dtype)
     check(report, "cross_entropy")
     assert not re.search(r"\[2048,50432\]\S* (copy|broadcast)\(", text)
+
+
+def with_64_bit_types(function, *arguments):
+    with jax.enable_x64():
+        return function(*arguments)
+
+
+@pytest.mark.exhaustive
+def test_they_compile_with_64_bit_types_enabled(h100):
+    check(h100(with_64_bit_types, head, "float16")[1], "cross_entropy")
+    report = h100(with_64_bit_types, mlp, 768, "bfloat16", "silu", True, False)[1]
+    check(report, "activation", "activation_backward")

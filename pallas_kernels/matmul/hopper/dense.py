@@ -64,6 +64,7 @@ class Tile:
         each = self.steps // count
 
         def one(number: Index, carry: Any) -> Any:
+            number = jnp.int32(number)  # with 64-bit types on, a loop of known length counts in those
             (slabs, state), bounds = carry, [pl.cdiv(i * each, pauses) for i in range(pauses + 1)]
 
             def pause(times: int = 1) -> None:
