@@ -94,7 +94,7 @@ def _to_one_shift(powers: Ref, by_tile: jax.Array, shifts: jax.Array, wanted: ja
                 strips.store(powers, row, block * TILE, x.astype(jnp.float32) * jnp.exp2(its - shift))
 
         @pl.when(wanted[row] != 0)
-        def _() -> None:
+        def all_tiles() -> None:
             if whole := blocks - blocks % BATCH:
                 pl.loop(np.int32(0), np.int32(whole), step=BATCH)(rescale)
             rescale(whole, blocks - whole)
