@@ -129,6 +129,22 @@ def test_cross_entropy(kernels, monkeypatch, rows, vocab, dtype, size, factor, c
     assert not gradients[0][1].any()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_cross_entropy_between_the_steps_of_a_wide_product(kernels, dtype):
+    """Logits of up to 8 bits are exact."""
+    rng = np.random.default_rng(0)
+    hidden, head = (rng.integers(-1, 2, (count, 768)) for count in (2100, 9000))
+    operands, targets = (
+        (jnp.asarray(hidden / 8, dtype), jnp.asarray(head, F32)),
+        rng.integers(9000, size=2100),
+    )
+    loss, gradients = run(jax.value_and_grad(lambda *x: ops.cross_entropy(*x, targets), (0, 1)), *operands)
+    exact_loss, exact_gradients = in_float64(exact_cross_entropy(targets), operands, 1.0)
+    np.testing.assert_allclose(loss, exact_loss, rtol=1e-6)
+    assert_close(gradients, exact_gradients, dtype, 2)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("level", [-128, 0, 128])
 def test_float16_keeps_the_gradient_of_each_unlikely_token(kernels, level):
