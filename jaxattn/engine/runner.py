@@ -76,10 +76,18 @@ class Runner:
             cache_types(model, pool.stored, sizes.page_size, dtype=sizes.cache_dtype) for pool in sizes.pools
         ]
         own = [types[-1 if config.window_of(layer) else 0][layer] for layer in range(config.num_layers)]
-        layers = jax.tree.map(lambda x: zeros(x.dtype, *x.shape, place=split or whole), own)
-        if scales is not None:
-            layers = jax.tree.map(ScaledPages, layers, jax.device_put(scales, split or whole))
-        self._cache = Cache(layers, [zeros(jnp.int32, sizes.slots, sizes.most_pages) for _ in sizes.pools])
+
+        def empty_layers() -> Any:
+            layers = jax.tree.map(lambda x: zeros(x.dtype, *x.shape, place=split or whole), own)
+            if scales is None:
+                return layers
+            return jax.tree.map(ScaledPages, layers, jax.device_put(scales, split or whole))
+
+        # They are made twice. A cache that is too large fails at once, but XLA's autotuner needs the room.
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), empty_layers()
+        )
+        self._cache = Cache(shapes, [zeros(jnp.int32, sizes.slots, sizes.most_pages) for _ in sizes.pools])
         self._newest = zeros(jnp.int32, sizes.slots)
         self._habits = Habits(
             *(zeros(x, sizes.slots, config.vocab_size) for x in (jnp.int32, jnp.float32, bool))
@@ -92,6 +100,7 @@ class Runner:
             self._run = Compiled(threads, self._newest.sharding)
             self._compile(self._run.add)
         self._run.wait()
+        self._cache = self._cache._replace(layers=empty_layers())
 
     def send(self, step: Step) -> Sent:
         """Returns at once."""

@@ -38,6 +38,18 @@ def logprobs_of(tokens, model=None):
     return np.asarray(jax.nn.log_softmax(tiny.logits_after_each(model or tiny.model(), tokens)))
 
 
+def test_the_cache_leaves_its_memory_to_the_autotuner_until_all_is_compiled():
+    def pools():
+        return sum(x.shape[:2] == (37, 16) for x in jax.live_arrays())
+
+    meanwhile = []
+    with mock.patch.object(Runner, "_compile", side_effect=lambda *_: meanwhile.append(pools())):
+        engine = small_engine(cache_tokens=37 * 16)
+    assert meanwhile == [0]
+    assert pools() > 0
+    assert not engine.is_busy
+
+
 def test_any_traffic_gives_each_request_what_it_gives_alone_and_nothing_compiles(engine):
     check_any_traffic(engine, tiny.model())
 
