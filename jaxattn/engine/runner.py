@@ -17,6 +17,7 @@ from jaxattn.engine.fp8_pages import ScaledPages, calibrated_scales
 from jaxattn.engine.programs import BLANK_CHOICES, Cache, Choices, Habits, Logits, Pool
 from jaxattn.engine.request import ON_DEVICE, Request
 from jaxattn.engine.scheduler import Step, Work
+from jaxattn.errors import InputError
 from jaxattn.inference.cache import cache_sharding, cache_types
 from jaxattn.inference.loop import NOT_FINITE
 from jaxattn.model.gpt import GPT
@@ -68,25 +69,13 @@ class Runner:
         split = cache_sharding(model)
         whole = device if split is None else split.update(spec=jax.P())
 
-        def zeros(dtype: Any, *shape: int, place: Any = whole) -> jax.Array:
-            return jnp.zeros(shape, dtype, device=place)
+        def zeros(dtype: Any, *shape: int) -> jax.Array:
+            return jnp.zeros(shape, dtype, device=whole)
 
         scales = calibrated_scales(model) if sizes.cache_dtype else None  # while there is room
-        types = [
-            cache_types(model, pool.stored, sizes.page_size, dtype=sizes.cache_dtype) for pool in sizes.pools
-        ]
-        own = [types[-1 if config.window_of(layer) else 0][layer] for layer in range(config.num_layers)]
-
-        def empty_layers() -> Any:
-            layers = jax.tree.map(lambda x: zeros(x.dtype, *x.shape, place=split or whole), own)
-            if scales is None:
-                return layers
-            return jax.tree.map(ScaledPages, layers, jax.device_put(scales, split or whole))
-
+        layers = functools.partial(_empty_layers, model, sizes, scales, split or whole)
         # They are made twice. A cache that is too large fails at once, but XLA's autotuner needs the room.
-        shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), empty_layers()
-        )
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), layers())
         self._cache = Cache(shapes, [zeros(jnp.int32, sizes.slots, sizes.most_pages) for _ in sizes.pools])
         self._newest = zeros(jnp.int32, sizes.slots)
         self._habits = Habits(
@@ -100,7 +89,7 @@ class Runner:
             self._run = Compiled(threads, self._newest.sharding)
             self._compile(self._run.add)
         self._run.wait()
-        self._cache = self._cache._replace(layers=empty_layers())
+        self._cache = self._cache._replace(layers=layers())
 
     def send(self, step: Step) -> Sent:
         """Returns at once."""
@@ -283,6 +272,25 @@ class Runner:
         for kind, arrays in (("pages", self._cache.page_tables), ("habits", self._habits)):
             row = jax.tree.map(lambda x: np.zeros(x.shape[1], x.dtype), arrays)
             add(kind, programs.set_rows, arrays, np.int32(0), row, donated=(0,))
+
+
+def _empty_layers(model: GPT, sizes: Sizes, scales: Any, place: Any) -> Any:
+    """Each array is awaited. On a GPU one that does not fit takes 10 s, and may raise only when used."""
+    config = model.config
+    types = [
+        cache_types(model, pool.stored, sizes.page_size, dtype=sizes.cache_dtype) for pool in sizes.pools
+    ]
+    own = [types[-1 if config.window_of(layer) else 0][layer] for layer in range(config.num_layers)]
+    try:
+        layers = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=place).block_until_ready(), own)
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise InputError(
+            f"A cache of {sizes.pools[0].pages * sizes.page_size:,} tokens does not fit in the device's free "
+            "memory. Lower cache_tokens, or free what else is there."
+        ) from error
+    return layers if scales is None else jax.tree.map(ScaledPages, layers, jax.device_put(scales, place))
 
 
 def _pages_written(work: list[Work], pool: int, page_size: int) -> list[int]:

@@ -50,6 +50,17 @@ def test_the_cache_leaves_its_memory_to_the_autotuner_until_all_is_compiled():
     assert not engine.is_busy
 
 
+@pytest.mark.parametrize("stage", ["zeros", "zeros.return_value.block_until_ready"])
+def test_a_cache_that_does_not_fit_is_refused_at_its_first_array(stage):
+    error = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9.00GiB.")
+    with (
+        mock.patch("jaxattn.engine.runner.jnp", **{f"{stage}.side_effect": error}) as numpy,
+        pytest.raises(jaxattn.InputError, match=r"A cache of 192 tokens does not fit.*Lower cache_tokens"),
+    ):
+        small_engine()
+    assert numpy.zeros.call_count == 1
+
+
 def test_any_traffic_gives_each_request_what_it_gives_alone_and_nothing_compiles(engine):
     check_any_traffic(engine, tiny.model())
 
