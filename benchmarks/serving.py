@@ -103,7 +103,9 @@ def main(options: Options) -> None:
     keep_compiled_programs()
     config = jaxattn.GPTConfig(**SHAPES[options.model] | json.loads(options.shape))
     model = random_model(config)
-    model = jax.block_until_ready(quantized(model, options.quantize) if options.quantize else model)
+    if options.quantize:  # through the host, as in `load`: the cache would not fit the 16-bit weights' holes
+        model = jax.device_get(quantized(model, options.quantize))
+    model = jax.block_until_ready(jax.device_put(model))
     sizes: Any = {"page_size": options.page_size, "cache_dtype": options.cache_dtype}
     started = time.perf_counter()
     if not options.http:

@@ -102,8 +102,8 @@ def floors(case: Case) -> dict[str, float]:
         "fp8 casts": 4 * cast / BYTES + activations if case.fp8 else 0,
         "attention": 3.5 * attention_operations(shape, case.length) * tokens / OPERATIONS,
         "norms": norm * (2 * shape.num_layers + 1) * shape.width * tokens / BYTES,
-        "activations": 0,  # the products' epilogues, as is the loss in bfloat16
-        "cross-entropy": 2 * 2 * shape.vocab_size * tokens / BYTES if case.dtype == "float16" else 0,
+        "activations": 0,  # the products' epilogues, as is the loss
+        "cross-entropy": 0,
         "optimizer": update * matrix_weights(shape) / BYTES,
         "other": 0,
     }
