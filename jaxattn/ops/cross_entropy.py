@@ -1,7 +1,7 @@
 """The head's product and the cross-entropy, fused: the forward pass also computes the gradient.
 
-Only a chunk of rows has logits at any time, in the dtype of the product. The vocabulary is padded here, and
-nowhere else, to the multiple that the products want. On Hopper, `FusedHead` takes each chunk.
+Only a chunk of rows has logits at any time, in the dtype of the product. The vocabulary is padded for the
+products only, so no weight holds the padding. On Hopper, `FusedHead` takes each chunk.
 """
 
 import functools
@@ -21,6 +21,7 @@ from pallas_kernels.common.varying import vary_like, vary_together
 # Of logits; their gradient takes as much. With fewer rows, the products no longer fill the card.
 # The fused head writes only the gradient, so it takes twice the rows.
 CHUNK_BYTES = 2 * 2**30
+_MULTIPLE = 8  # of a chunk's rows, which the products want
 _FEWEST_ROWS = 128  # of a chunk of gathered rows, which the kernel still takes
 
 
@@ -90,12 +91,12 @@ def _forward(setting: _Setting, *operands: CustomVJPPrimal) -> tuple[jax.Array, 
     return _loss_and_gradients(setting, *(operand.value for operand in operands))
 
 
-def _backward(_: _Setting, gradients: Any, d_loss: jax.Array) -> tuple[Any, ...]:
-    # Where d_loss is a constant 1, as in training, XLA drops these products.
+def scale_gradients(_: Any, gradients: Any, d_loss: jax.Array) -> tuple[Any, ...]:
+    """The backward rule of a loss whose forward pass has the gradients. For a constant 1, XLA drops it."""
     return *jax.tree.map(lambda x: (x.astype(jnp.float32) * d_loss).astype(x.dtype), gradients), None, None
 
 
-_cross_entropy.defvjp(_forward, _backward, symbolic_zeros=True)
+_cross_entropy.defvjp(_forward, scale_gradients, symbolic_zeros=True)
 
 
 def _loss_and_gradients(
@@ -137,7 +138,7 @@ def _loss_and_gradients(
     else:
         d_head = jnp.zeros(padded_head.shape, jnp.float32) if setting.wants_d_head else None
         zeros = vary_like((jnp.zeros((), jnp.float32), d_head), hidden)
-        loop = _over_counted_rows if setting.sparse else _over_all_rows
+        loop = _over_counted_rows if setting.sparse else over_all_rows
         (loss, d_head), d_hidden = loop(add_chunk, zeros, hidden, targets, chunks)
     if d_head is not None:
         d_head = d_head[:vocab] * fused.unit if fused and fused.unit is not None else d_head[:vocab]
@@ -158,10 +159,12 @@ def _apart(
     return jnp.where(targets < vocab, lse - chosen.astype(jnp.float32), jnp.nan), d_logits
 
 
-def _over_all_rows(add_chunk: Any, sums: Any, hidden: jax.Array, targets: jax.Array, chunks: int) -> Any:
-    sums, d_hidden = lax.scan(
-        add_chunk, sums, (_in_chunks(hidden, chunks, 0), _in_chunks(targets, chunks, -1))
-    )
+def over_all_rows(
+    add_chunk: Any, sums: Any, hidden: jax.Array, targets: jax.Array, chunks: int, multiple: int = _MULTIPLE
+) -> Any:
+    """The last `sums` and the gradient of `hidden`. A chunk's rows are a `multiple`."""
+    parts = _in_chunks(hidden, chunks, 0, multiple), _in_chunks(targets, chunks, -1, multiple)
+    sums, d_hidden = lax.scan(add_chunk, sums, parts)
     return sums, None if d_hidden is None else d_hidden.reshape(-1, hidden.shape[1])[: len(hidden)]
 
 
@@ -182,9 +185,8 @@ def _over_counted_rows(add_chunk: Any, sums: Any, hidden: jax.Array, targets: ja
     return sums, jnp.where(counted[:, None], d_hidden, 0) if has_gradient else None
 
 
-def _in_chunks(x: jax.Array, chunks: int, fill: int) -> jax.Array:
-    """Each chunk is a multiple of 8 rows, which the products want."""
-    padding = [(0, -len(x) % (8 * chunks))] + [(0, 0)] * (x.ndim - 1)
+def _in_chunks(x: jax.Array, chunks: int, fill: int, multiple: int = _MULTIPLE) -> jax.Array:
+    padding = [(0, -len(x) % (multiple * chunks))] + [(0, 0)] * (x.ndim - 1)
     return jnp.pad(x, padding, constant_values=fill).reshape(chunks, -1, *x.shape[1:])
 
 

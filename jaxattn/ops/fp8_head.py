@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxattn.ops.cross_entropy import CHUNK_BYTES
+from jaxattn.ops.cross_entropy import CHUNK_BYTES, over_all_rows, scale_gradients
 from jaxattn.ops.dispatch import as_rows
 from jaxattn.ops.fp8 import cast, dot
 from pallas_kernels.common.varying import vary_like, vary_together
@@ -39,7 +39,7 @@ def fp8_cross_entropy(
 
 def _forward(options: Options, *operands: jax.Array) -> tuple[jax.Array, Any]:
     (hidden, head, targets, factor), (shard, implementation) = operands, options
-    (rows, width), own = hidden.shape, len(head)
+    rows, own = len(hidden), len(head)
     first, vocab = (0, own) if shard is None else (own * lax.axis_index(shard[0]), shard[1])
     padded = jnp.pad(head, ((0, -own % TILE[1]), (0, 0)))
     matrix, _ = cast(Source(padded), Cast(E4M3), implementation)
@@ -64,22 +64,13 @@ def _forward(options: Options, *operands: jax.Array) -> tuple[jax.Array, Any]:
         d_hidden = lax.optimization_barrier(dot(d_logits, matrix.T, exact=True)).astype(jnp.float32) * factor
         return jax.tree.map(jnp.add, sums, terms), d_hidden.astype(hidden.dtype)
 
-    extra = -rows % (TILE[1] * chunks)
-    parts = (
-        jnp.pad(hidden, ((0, extra), (0, 0))).reshape(chunks, -1, width),
-        jnp.pad(targets, (0, extra), constant_values=-1).reshape(chunks, -1),
-    )
     zeros = vary_like((jnp.zeros((), jnp.float32), jnp.zeros(padded.shape, jnp.float32)), hidden)
-    (loss, d_head), d_hidden = lax.scan(add_chunk, zeros, parts)
-    return factor * loss, (as_rows(d_hidden)[:rows], d_head[:own])
-
-
-def _backward(_: Options, gradients: Any, d_loss: jax.Array) -> Any:
-    return *((x.astype(jnp.float32) * d_loss).astype(x.dtype) for x in gradients), None, None
+    (loss, d_head), d_hidden = over_all_rows(add_chunk, zeros, hidden, targets, chunks, TILE[1])
+    return factor * loss, (d_hidden, d_head[:own])
 
 
 _loss = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0,))
-_loss.defvjp(_forward, _backward)
+_loss.defvjp(_forward, scale_gradients)
 
 
 def _lse(logits: jax.Array) -> jax.Array:
