@@ -32,7 +32,7 @@ from pallas_kernels.hopper.scores import StagedMods
 from pallas_kernels.hopper.tile_scheduler import Visit
 from pallas_kernels.hopper.tiles import BiasTiles, bias_tiles
 from pallas_kernels.hopper.wgmma import rows_of
-from pallas_kernels.mosaic import fragments
+from pallas_kernels.mosaic import fragments, launching
 from pallas_kernels.mosaic.fragments import ROWS
 from pallas_kernels.mosaic.operands import Bands, at_head, pad
 from pallas_kernels.mosaic.refs import Ref
@@ -97,7 +97,7 @@ def bwd_dbias(call: BackwardCall, bias: jax.Array) -> jax.Array:
         )
 
     out_type = jax.ShapeDtypeStruct((*kept[:2], *refs.mods.bias.shape[2:]), refs.mods.bias.dtype)
-    sums = pipeline.launch(attention_bwd_dbias, out_type, shared(tiles), programs, CONSUMERS + 1)(refs)
+    sums = launching.launch(attention_bwd_dbias, out_type, shared(tiles), programs, CONSUMERS + 1)(refs)
     broadcast = [axis for axis, size in enumerate(bias.shape) if size == 1]
     return sums[:, :, :queries, :keys].sum(broadcast, keepdims=True).astype(bias.dtype)
 

@@ -43,6 +43,7 @@ from pallas_kernels.hopper.packing import with_parts
 from pallas_kernels.hopper.pipeline import Ring
 from pallas_kernels.hopper.tile_scheduler import Tile
 from pallas_kernels.hopper.tiles import KeyTiles, key_tiles
+from pallas_kernels.mosaic import launching
 from pallas_kernels.mosaic.fragments import ROWS, STRIP
 from pallas_kernels.mosaic.refs import swizzled
 
@@ -101,7 +102,7 @@ def bwd_dkdv(
         _run(Kernel(refs, outputs, rest[-1], tiles, group, dq_warpgroups, given.first_row if given else 0))
 
     size = refs.scheduler.programs, CONSUMERS + dq_warpgroups + 1
-    results = pipeline.launch(attention_bwd_dkdv, tuple(stored.values()), shared(tiles), *size)(refs)
+    results = launching.launch(attention_bwd_dkdv, tuple(stored.values()), shared(tiles), *size)(refs)
     got = dict(zip(stored, results, strict=True))
     got |= {name: jax.freeze(x) for name, x in (refs.sums | refs.begun).items()}
     # Nor may the kernel write straight into a slice that is not zeroed.

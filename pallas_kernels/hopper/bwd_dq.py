@@ -30,7 +30,7 @@ from pallas_kernels.hopper.scores import StagedMods, masked_weights
 from pallas_kernels.hopper.tile_scheduler import Tile, TileScheduler
 from pallas_kernels.hopper.tiles import QueryTiles, query_tiles
 from pallas_kernels.hopper.wgmma import Matrix, row_of_ones, rows_of
-from pallas_kernels.mosaic import fragments, operands
+from pallas_kernels.mosaic import fragments, launching, operands
 from pallas_kernels.mosaic.fragments import ROWS, STRIP, along_rows, load_per_row
 from pallas_kernels.mosaic.refs import Ref
 from pallas_kernels.mosaic.scores import ScoreTile
@@ -100,7 +100,7 @@ def bwd_dq(call: BackwardCall, out_dtype: DTypeLike) -> dict[str, jax.Array]:
     if call.out:
         stored["delta"] = jax.ShapeDtypeStruct(operands.pad(call.delta, 2, tile[0]).shape, jnp.float32)
     size = refs.scheduler.programs, tiles.warpgroups + 1
-    results = pipeline.launch(attention_bwd_dq, tuple(stored.values()), shared(tiles), *size)(refs)
+    results = launching.launch(attention_bwd_dq, tuple(stored.values()), shared(tiles), *size)(refs)
     return dict(zip(stored, results, strict=True))
 
 

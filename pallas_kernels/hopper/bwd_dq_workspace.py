@@ -22,7 +22,7 @@ from pallas_kernels.hopper.memory import Matrices, Rows
 from pallas_kernels.hopper.pipeline import Ring
 from pallas_kernels.hopper.tile_scheduler import Tile, TileScheduler
 from pallas_kernels.hopper.wgmma import row_of_ones
-from pallas_kernels.mosaic import fragments, operands
+from pallas_kernels.mosaic import fragments, launching, operands
 from pallas_kernels.mosaic.fragments import ROWS, STRIP, along_rows
 from pallas_kernels.mosaic.refs import Ref
 
@@ -80,7 +80,7 @@ def bwd_dq_workspace(call: BackwardCall, d_scores: jax.Array, keys: int, out_dty
     out_type = jax.ShapeDtypeStruct(inputs.query.shape, out_dtype)
     scratch = shared(memory.first_that_fits(STAGES, shared))
     size = refs.scheduler.programs, CONSUMERS + 1
-    return pipeline.launch(attention_bwd_dq_workspace, out_type, scratch, *size)(refs)
+    return launching.launch(attention_bwd_dq_workspace, out_type, scratch, *size)(refs)
 
 
 def _produce(refs: Global, shared: Shared, d_query: Ref, tile: Tile, done: Index) -> Index:

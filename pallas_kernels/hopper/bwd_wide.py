@@ -29,7 +29,7 @@ from pallas_kernels.hopper.scores import StagedMods, masked_weights
 from pallas_kernels.hopper.tile_scheduler import Tile, TileScheduler
 from pallas_kernels.hopper.tiles import CHUNK, Dims
 from pallas_kernels.hopper.wgmma import SLAB, Matrix
-from pallas_kernels.mosaic import fragments
+from pallas_kernels.mosaic import fragments, launching
 from pallas_kernels.mosaic.fragments import ROWS, STRIP
 from pallas_kernels.mosaic.operands import pad
 from pallas_kernels.mosaic.refs import Ref
@@ -84,7 +84,7 @@ def bwd_wide(call: BackwardCall, name: str, out_dtype: DTypeLike) -> jax.Array:
     scheduler = call.scheduler(tile, together, transposed=not of_queries, group=group)
     out_type = jax.ShapeDtypeStruct(getattr(call.inputs, name).shape, out_dtype)
     scratch = shared(memory.first_that_fits(STAGES, shared))
-    run = pipeline.launch(attention_bwd_wide, out_type, scratch, scheduler.programs, CONSUMERS + 1)
+    run = launching.launch(attention_bwd_wide, out_type, scratch, scheduler.programs, CONSUMERS + 1)
     return run(Global(call.arrays, pad(call.centre, 2, CHUNK), mods, scheduler))
 
 

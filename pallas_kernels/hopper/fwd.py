@@ -32,7 +32,7 @@ from pallas_kernels.hopper.pipeline import PingPong, Ring
 from pallas_kernels.hopper.scores import StagedMods
 from pallas_kernels.hopper.tile_scheduler import Tile, TileScheduler, Visit
 from pallas_kernels.hopper.tiles import Dims, ForwardTiles, forward_tiles, keys_a_query
-from pallas_kernels.mosaic import fragments, operands
+from pallas_kernels.mosaic import fragments, launching, operands
 from pallas_kernels.mosaic.fragments import ROWS, along_rows
 from pallas_kernels.mosaic.online_softmax import OnlineSoftmax
 from pallas_kernels.mosaic.refs import Ref
@@ -106,7 +106,7 @@ def forward(
 
     types, tree = jax.tree.flatten(operands.output_types(inputs, options, ROWS, out_dtype, with_remainder))
     size = arrays.scheduler.programs, tiles.warpgroups + 1
-    results = pipeline.launch(attention_forward, tuple(types), shared(tiles), *size)(arrays)
+    results = launching.launch(attention_forward, tuple(types), shared(tiles), *size)(arrays)
     return vary_like(operands.cut_to(jax.tree.unflatten(tree, results), queries), read)
 
 

@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.common import jax_internals
 from pallas_kernels.common.masking import Index
 from pallas_kernels.matmul.quantized import Kind, widening
+from pallas_kernels.mosaic import launching
 from pallas_kernels.mosaic.refs import READ_ONLY, Ref, updatable, updated
 
 type Scalar = Any
@@ -47,33 +48,19 @@ def launch(
 ) -> Any:
     """Returns `written` as the kernel leaves it. `body` takes both, and the address of shared memory."""
 
-    def persistent_decode(read: Any, written: Any, shared: Ref) -> None:
+    def persistent_decode(operands: tuple[Any, Any], shared: Ref) -> None:
         def address(_: Any, memory: Any) -> Any:
             return mgpu.FragmentedArray.splat(jax_internals.shared_address(memory), (), is_signed=True)
 
         result = plgpu.ShapeDtypeStruct((), _INT, layout=_SCALAR)
         body(
-            read,
-            written,
+            *operands,
             plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)(address)(shared),
         )
 
     refs = updatable(written)
-    plgpu.kernel(
-        persistent_decode,
-        out_type=(),
-        scratch_types=[plgpu.SMEM((shared_bytes,), jnp.int8)],
-        grid=(programs,),
-        grid_names=("program",),
-        num_threads=warpgroups,
-        thread_name="warpgroup",
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True,
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-            unsafe_no_auto_barriers=True,
-            reduction_scratch_bytes=0,
-        ),
-    )(lax.optimization_barrier(read), refs)  # or XLA would fuse slices into the call
+    shared = plgpu.SMEM((shared_bytes,), jnp.int8)
+    launching.launch(persistent_decode, (), shared, programs, warpgroups)((read, refs))
     return updated(refs)
 
 

@@ -8,7 +8,8 @@ import jaxattn
 from pallas_kernels import hopper
 from pallas_kernels.common import centring
 from pallas_kernels.common.contract import Hardware, Inputs, Masks, Options, Upstream
-from pallas_kernels.hopper import memory, pipeline
+from pallas_kernels.hopper import memory
+from pallas_kernels.mosaic import launching
 
 Shape = jax.ShapeDtypeStruct
 
@@ -30,7 +31,7 @@ def test_the_greediest_call_fits(monkeypatch, dim, value_dim, backward):
         upstream = centring.with_centre(Upstream(lse, out, lse, out, remainder), inputs, masks, options)
         return hopper.backward(inputs, masks, options, upstream, jnp.float32)
 
-    monkeypatch.setattr(pipeline, "launch", launch)
+    monkeypatch.setattr(launching, "launch", launch)
     options = Options(
         hardware=Hardware("gpu", "H100", (9, 0), 132), scale=1.0, soft_cap=5.0, backward=backward
     )

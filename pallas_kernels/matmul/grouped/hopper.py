@@ -27,6 +27,7 @@ from pallas_kernels.hopper.wgmma import SLAB, Matrix
 from pallas_kernels.matmul.grouped import Rows, schedule
 from pallas_kernels.matmul.grouped.schedule import TALLEST, UNIT, Schedule, Work
 from pallas_kernels.matmul.hopper.mainloop import OWN, SHARED, SLOTS, MainLoop
+from pallas_kernels.mosaic import launching
 from pallas_kernels.mosaic.refs import Ref
 
 
@@ -66,7 +67,7 @@ def _launch(
 
     body.__name__ = name
     scratch = MainLoop.of(dtype, cluster)
-    run = pipeline.launch(body, jax.ShapeDtypeStruct(shape, dtype), scratch, programs, OWN + 1, cluster)
+    run = launching.launch(body, jax.ShapeDtypeStruct(shape, dtype), scratch, programs, OWN + 1, cluster)
     return vary_like(run((own, shared, work)), (own, shared, work))
 
 

@@ -24,6 +24,7 @@ from pallas_kernels.hopper.memory import span
 from pallas_kernels.hopper.wgmma import SLAB, Matrix
 from pallas_kernels.matmul.hopper import TILE
 from pallas_kernels.matmul.hopper.mainloop import OWN, SHARED, SLOTS, MainLoop, Run
+from pallas_kernels.mosaic import launching
 from pallas_kernels.mosaic.refs import Ref
 
 CLUSTER = 2
@@ -169,5 +170,5 @@ def product(
 
     kernel.__name__ = epilogue.__name__
     scratch = MainLoop.of(own.dtype, CLUSTER), plgpu.Barrier(num_barriers=OWN * SLOTS)
-    run = pipeline.launch(kernel, (out_type,), scratch, programs, OWN + 1, CLUSTER)
+    run = launching.launch(kernel, (out_type,), scratch, programs, OWN + 1, CLUSTER)
     return vary_like(run((own, shared, others))[0], (own, shared))

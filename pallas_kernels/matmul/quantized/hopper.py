@@ -41,6 +41,7 @@ from pallas_kernels.matmul.grouped import cut
 from pallas_kernels.matmul.quantized import Quantized, hopper_plan, widening
 from pallas_kernels.matmul.quantized.hopper_plan import Plan, step_inputs
 from pallas_kernels.matmul.quantized.row_rounding import round_rows
+from pallas_kernels.mosaic import launching
 from pallas_kernels.mosaic.fragments import ROWS, STRIP, TILE, along_rows, load_centre, load_per_row, zeros
 from pallas_kernels.mosaic.refs import Ref
 
@@ -124,7 +125,7 @@ def _launch(
         _Kernel(refs, out, *scratch, weights, plan).run()
 
     result = jax.ShapeDtypeStruct((plan.splits, len(x), weights.shape[-2]), dtype)
-    run = pipeline.launch(hopper_quantized, result, scratch, plan.programs, plan.consumers + 1)
+    run = launching.launch(hopper_quantized, result, scratch, plan.programs, plan.consumers + 1)
     parts = vary_like(run(operands), operands)
     return parts.sum(0).astype(out_dtype) if plan.splits > 1 else parts[0]
 
