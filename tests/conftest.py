@@ -10,6 +10,8 @@ from unittest import mock
 
 sys.path.append(os.path.join(sys.prefix, "cuda-plugin"))  # see .ci/cuda-plugin
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # test workers share one GPU
+# An interpreted warpgroup may wait at a barrier on a thread of XLA's pool. With too few, all wait forever.
+os.environ.setdefault("PJRT_NPROC", "32")
 # Tuning each test's products on a GPU would take far longer than running them.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 # On the CPU the same holds for the MLIR emitters and LLVM's optimiser. XLA's own passes still run.

@@ -6,6 +6,7 @@ Races around wgmma and the reduce-add go unseen; only a GPU settles those.
 """
 
 import contextlib
+import os
 import threading
 import time
 import types
@@ -217,6 +218,14 @@ def _deallocate_barrier(barrier, stock=shared_memory.Barrier.deallocate):
             raise
 
 
+def _start_kernel(*, stock=callbacks._initialize_shared_memory, **kernel):
+    """A kernel that could take every thread of XLA's pool would hang now and then, so it always fails."""
+    warpgroups = int(kernel["num_blocks_per_cluster"]) * int(kernel["num_threads_per_block"])
+    waiting = int(kernel["num_gpus"]) * (warpgroups + 1)
+    assert waiting < int(os.environ["PJRT_NPROC"]), f"{waiting} threads may wait at once: raise PJRT_NPROC"
+    return stock(**kernel)
+
+
 def _on_one_device_only(stock):
     """For what the interpreter does to all devices when one ends a program, while the others still run."""
 
@@ -232,6 +241,7 @@ def _on_one_device_only(stock):
 Interpreter.interpret = _interpret
 shared_memory._to_int = lambda x: x if isinstance(x, jax.core.Tracer) else int(x)  # also from NumPy
 callbacks.copy_smem_to_gmem = _copy_to_global
+callbacks._initialize_shared_memory = _start_kernel
 shared_memory.Barrier.deallocate = _deallocate_barrier
 for _name in ("assert_no_barriers_allocated", "reset_per_cluster_state"):
     setattr(Memory, _name, _on_one_device_only(getattr(Memory, _name)))
