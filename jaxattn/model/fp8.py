@@ -11,7 +11,7 @@ from jaxattn.model.experts import ExpertLinear
 from jaxattn.model.gpt import GPT
 from jaxattn.model.layers import TENSOR, DeferredBias, Linear, Stream, value_of
 from jaxattn.model.mlp import MLP
-from jaxattn.model.weights import part_of
+from jaxattn.model.weights import copy_of, part_of
 from jaxattn.ops.fp8 import fp8_mlp, fp8_product
 from jaxattn.ops.fp8_grouped import fp8_grouped_product
 from jaxattn.ops.fp8_head import Options, fp8_cross_entropy
@@ -69,7 +69,7 @@ def has_fp8_head(model: GPT) -> bool:
 
 def with_fp8(model: GPT) -> GPT:
     """Return a copy of `model` that runs `fp8_layers` in fp8, and the loss too if it `has_fp8_head`."""
-    model = nnx.clone(model)
+    model = copy_of(model)
     for layer in fp8_layers(model).values():
         object.__setattr__(layer, "__class__", _IN_FP8[type(layer)])
     for _, mlp in nnx.iter_modules(model):

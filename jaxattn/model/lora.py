@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jaxattn.model.gpt import GPT
 from jaxattn.model.layers import DeferredBias, Linear
 from jaxattn.model.quantized import QuantizedLinear
-from jaxattn.model.weights import named_modules
+from jaxattn.model.weights import copy_of, named_modules
 
 
 class Target(NamedTuple):
@@ -80,7 +80,7 @@ class QuantizedLoRALinear(LoRALinear, QuantizedLinear):
 
 def with_lora(model: GPT, targets: Iterable[Target], rank: int, scale: float) -> GPT:
     """Return a copy of `model` with `LoRALinear`s, whose factors are shapes until they are given values."""
-    model = nnx.clone(model)
+    model = copy_of(model)
     by_layer: dict[str, list[Target]] = {}
     for target in targets:
         by_layer.setdefault(target.layer, []).append(target)

@@ -15,7 +15,7 @@ from jaxattn.model.experts import ExpertLinear
 from jaxattn.model.gpt import GPT
 from jaxattn.model.layers import TENSOR, DeferredBias, Frozen, Linear, value_of
 from jaxattn.model.rounding import Scheme, checked_scheme, group_of, quantize
-from jaxattn.model.weights import named_modules
+from jaxattn.model.weights import copy_of, named_modules
 from jaxattn.ops.grouped import Tokens
 from pallas_kernels.matmul.quantized import Quantized
 
@@ -92,7 +92,7 @@ class QuantizedExpertLinear(_Holder, ExpertLinear):
 
 def with_coded(model: GPT, weights: Mapping[str, Coded]) -> GPT:
     """Return a copy of `model` in which these stand in for the weights of their names."""
-    model = nnx.clone(model)
+    model = copy_of(model)
     modules = named_modules(model)
     for name, coded in weights.items():
         owner, _, attribute = (layer := name.removesuffix(".weight")).rpartition(".")

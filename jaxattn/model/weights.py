@@ -46,9 +46,17 @@ def named_modules(model: nnx.Module) -> dict[str, nnx.Module]:
     return {".".join(map(str, path)): module for path, module in nnx.iter_modules(model)}
 
 
+def copy_of[M: nnx.Module | nnx.State[Any, Any]](model: M) -> M:
+    """Return new modules and variables around the same arrays.
+
+    `nnx.clone` and `nnx.to_flat_state` leave a cycle that keeps the arrays until Python collects it.
+    """
+    return nnx.merge(*nnx.flatten(model), copy=True)
+
+
 def with_weights[M: nnx.Module | nnx.State[Any, Any]](model: M, weights: Mapping[str, Any]) -> M:
     """Return a copy of `model` that holds `weights`: the inverse of `named_weights`."""
-    model = nnx.clone(model)
+    model = copy_of(model)
     variables = _variables(model)
     if missing := [name for name in variables if name not in weights]:
         raise CheckpointError(f"The weight {missing[0]!r} is missing.")
@@ -65,7 +73,7 @@ def with_weights[M: nnx.Module | nnx.State[Any, Any]](model: M, weights: Mapping
 
 def map_weights[M: nnx.Module](model: M, change: Callable[[str, Any], Any]) -> M:
     """Return a copy of `model` with `change(name, weight)` for each weight, whatever its shape."""
-    model = nnx.clone(model)
+    model = copy_of(model)
     for name, variable in _variables(model).items():
         variable.set_raw_value(change(name, variable.get_value()))
     return model
@@ -94,5 +102,5 @@ def stored_dtype(name: str, param_dtype: DTypeLike, float32_parts: Collection[st
 
 
 def _variables(model: nnx.Module | nnx.State[Any, Any]) -> dict[str, nnx.Variable[Any]]:
-    state = model if isinstance(model, nnx.State) else nnx.state(model, (nnx.Param, Frozen))
-    return {".".join(map(str, path)): variable for path, variable in nnx.to_flat_state(state)}
+    _, found = nnx.flatten(model)  # see `copy_of`
+    return {".".join(map(str, path)): x for path, x in found if isinstance(x, nnx.Param | Frozen)}

@@ -251,7 +251,9 @@ def _run_watched(block: Block, sublayer: str, stream: Array, context: Context) -
     block = nnx.recursive_map(watched, block)
     after, cache = _sublayer(block, sublayer, stream, context._replace(backend=WatchedAttention()))
     peak = jnp.stack([jnp.abs(values).max() for values in held]).max()
-    return after, Kept(cache, *routings), peak
+    kept = Kept(cache, *routings)
+    del held[:], routings[:]  # the classes above live until Python collects cycles
+    return after, kept, peak
 
 
 def _rounded(x: np.ndarray) -> np.ndarray:
