@@ -73,7 +73,8 @@ def _choose(logits: Float[Array, "batch vocab"], rules: Rules, index: Array) -> 
     is_barred = rules.is_padding | (rules.is_eos & (index < rules.min_new_tokens))
     logits = penalised(logits, rules.seen, rules.sampling.repetition_penalty)
     token = sample(jnp.where(is_barred, -jnp.inf, logits), rules.sampling, index)
-    return token, rules._replace(seen=rules.seen | (token[:, None] == jnp.arange(logits.shape[1])))
+    is_token = token[:, None] == jnp.arange(logits.shape[1], dtype=token.dtype)
+    return token, rules._replace(seen=rules.seen | is_token)
 
 
 @jax.jit
