@@ -7,6 +7,7 @@ import jax
 import pytest
 
 from jaxattn.ops import Groups, grouped_product, quantized_product
+from pallas_kernels.matmul.quantized.hopper_plan import MOST_ROWS
 from tests.kernels import absent_gpu
 from tests.kernels.quantized_twins import random_matrix
 
@@ -38,8 +39,16 @@ def spills(kind, group, rows, dtype, experts=None):
 
 def hopper_spills(kind, group, rows, shape, dtype):
     """With scales in bfloat16, so float16 takes them through float32."""
-    absent_gpu.compile_program(quantized_product, Shape((rows, shape[1]), dtype), matrix(kind, group, shape))
-    report = absent_gpu.take_ptxas_report()
+
+    def report_for(rows):
+        x = Shape((rows, shape[1]), dtype)
+        absent_gpu.compile_program(quantized_product, x, matrix(kind, group, shape))
+        return absent_gpu.take_ptxas_report()
+
+    report = report_for(rows)
+    if (kind, group, dtype) == ("fp8", 128, "float16") and rows > MOST_ROWS:  # cuBLAS is faster there
+        assert "hopper_quantized" not in report
+        report = report_for(MOST_ROWS)
     assert "hopper_quantized" in report
     assert "Performance Loss" not in report
     return set(re.findall(r"(\d+) bytes spill stores", report))
