@@ -1,6 +1,7 @@
 """Rounding a matrix to 8 or 4 bits. It needs no data, and runs where the matrix lies.
 
-A LoRA run rounds its base each time it is opened, so a scheme must keep giving the same codes.
+A LoRA run rounds its base each time it is opened, so a scheme must give the same codes with every compiler
+and device. None may depend on an inexact quotient, a fused multiply-add or the order of a sum of floats.
 """
 
 import functools
@@ -53,22 +54,41 @@ def quantize(matrix: Float[Array, "*experts outputs inputs"], scheme: Scheme) ->
 
 def _to_8_bits(groups: Array, scheme: Scheme) -> tuple[Array, Array]:
     top = 448 if scheme == "fp8" else 127
-    scales = jnp.maximum(jnp.abs(groups).max(1, keepdims=True) / top, _SMALLEST_SCALE)
-    values = jnp.clip(groups / scales, -top, top)
+    scales = jnp.maximum(jnp.abs(groups).max(1, keepdims=True) * (1 / top), _SMALLEST_SCALE)
+    values = jnp.clip(groups * _reciprocal(scales), -top, top)
     return values.astype(jnp.float8_e4m3fn) if scheme == "fp8" else jnp.rint(values).astype(jnp.int8), scales
 
 
 def _to_4_bits(groups: Array) -> tuple[Array, Array, Array]:
     """Each group takes the clipping of its range that leaves the least squared error."""
     low, high = groups.min(1, keepdims=True, initial=0), groups.max(1, keepdims=True, initial=0)
+    half = high / 2 - low / 2  # the whole range may overflow
+    unit = jax.lax.reduce_precision(jnp.maximum(half, _SMALLEST_SCALE), exponent_bits=8, mantissa_bits=0)
 
-    def rounded(clipping: Array | float) -> tuple[Array, Array, Array]:
+    def rounded(clipping: Array, factor: Array) -> tuple[Array, Array, Array]:
         # bfloat16 has float32's range. Its few digits cost nothing, since the codes follow the rounded scale.
-        scales = jnp.maximum(clipping * (high / 15 - low / 15), _SMALLEST_SCALE)
+        scales = jnp.maximum(half * factor, _SMALLEST_SCALE)
         scales = jax.lax.reduce_precision(scales, exponent_bits=8, mantissa_bits=7)
-        zeros = jnp.clip(jnp.rint(-clipping * low / scales), 0, 15)
-        return jnp.clip(jnp.rint(groups / scales) + zeros, 0, 15), scales, zeros
+        inverse = _reciprocal(scales)
+        zeros = jnp.clip(jnp.rint(-clipping * low * inverse), 0, 15)
+        return jnp.clip(jnp.rint(groups * inverse) + zeros, 0, 15), scales, zeros
 
-    errors = [jnp.square((c - z) * s - groups).sum(1, keepdims=True) for c, s, z in map(rounded, _CLIPPINGS)]
-    codes, scales, zeros = rounded(jnp.array(_CLIPPINGS, jnp.float32)[jnp.stack(errors).argmin(0)])
+    def error(codes: Array, scales: Array, zeros: Array) -> Array:
+        """In fixed point. `unit` is a power of two, so it divides exactly, and each square is below 1/2."""
+        squares = jnp.square((codes - zeros) * (scales / unit) - groups / unit)
+        return (squares * 2**24).astype(jnp.int32).sum(1, keepdims=True)
+
+    choices = jnp.array([(x, x * 2 / 15) for x in _CLIPPINGS], jnp.float32).T
+    best = jnp.stack([error(*rounded(*choice)) for choice in choices.T]).argmin(0)
+    codes, scales, zeros = rounded(*choices[:, best])
     return pack(codes.ravel()), scales.astype(jnp.bfloat16), zeros.astype(jnp.uint8)
+
+
+def _reciprocal(x: Array) -> Array:
+    """`1 / x` to nearest, by long division. 16-bit weights have many ties, which its last bit settles."""
+    exponent, fraction = jnp.divmod(x.view(jnp.uint32), 2**23)
+    divisor, quotient, rest = fraction + 2**23, jnp.uint32(0), jnp.uint32(2**23)
+    for _ in range(3):
+        digit, rest = jnp.divmod(rest << 8, divisor)
+        quotient = (quotient << 8) + digit
+    return (((252 - exponent) << 23) + quotient + 2 * rest // divisor).view(jnp.float32)

@@ -10,6 +10,7 @@ import jaxattn
 from jaxattn.model.lora import Target, with_lora
 from jaxattn.model.quantized import Coded, QuantizedLinear, quantize, quantized, with_coded
 from jaxattn.model.weights import abstract_model, named_weights, with_weights
+from pallas_kernels.matmul.quantized import pack
 
 CONFIG = jaxattn.GPTConfig(
     vocab_size=16,
@@ -42,6 +43,23 @@ def test_the_error_is_that_of_the_bits_at_any_magnitude(scheme, bound):
     assert errors.max() < bound
     assert not back[5].any()
     assert not np.isfinite(back[6:]).any()
+
+
+@pytest.mark.parametrize("scheme", ["int8", "fp8", "int4"])
+def test_ties_fall_the_same_way_whatever_the_compiler_makes_of_a_quotient(scheme):
+    rng = np.random.default_rng(0)
+    steps = rng.integers(1, 256, (4096, 1)) * 2.0 ** rng.integers(-80, 80, (4096, 1))
+    exact = (rng.integers(-448, 449, (4096, 128)) * steps).astype(np.float32)
+    small = jax.device_get(quantize(exact, scheme))
+    scales = small.scales.T.astype(np.float32)
+
+    def codes(values):
+        if scheme == "int4":
+            return pack((np.rint(values) + small.zeros.T).clip(0, 15))
+        return values.astype(jnp.float8_e4m3fn) if scheme == "fp8" else np.rint(values)
+
+    np.testing.assert_array_equal(small.codes, codes(exact * (1 / scales)))
+    assert (small.codes != codes(exact / scales)).any()
 
 
 def test_a_quantised_model_gives_the_logits_of_its_dequantised_weights(model, caplog):
