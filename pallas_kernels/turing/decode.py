@@ -23,6 +23,7 @@ from pallas_kernels.common import masking
 from pallas_kernels.common.contract import Options, cache_slots
 from pallas_kernels.common.masking import Band, Index, divide
 from pallas_kernels.common.varying import vary_like
+from pallas_kernels.mosaic import launching
 from pallas_kernels.mosaic.fragments import ROWS, STRIP, TILE, along_rows, tanh, zeros
 from pallas_kernels.mosaic.online_softmax import OnlineSoftmax
 from pallas_kernels.mosaic.refs import Ref
@@ -132,7 +133,7 @@ def decode(
     packed = query.reshape(batch, queries, kv_heads, group, dim).swapaxes(1, 2).reshape(batch, -1, rows, dim)
     if sinks is not None:  # a strip for each row
         sinks = jnp.tile(sinks.reshape(kv_heads, group, 1), (1, queries, STRIP))
-    run = pipeline.launch(kernel, "decode", results, buffers, math.prod(grid), warpgroups=1)
+    run = launching.launch(kernel, results, buffers, math.prod(grid), warpgroups=1, name="turing_decode")
     table = None if page_table is None else jnp.clip(page_table, 0, len(key_cache) - 1)
     arrays = packed, key_cache, value_cache, lengths, table, sinks, scales
     parts, counts = lax.collapse(run(*arrays), 2, 4), None

@@ -19,6 +19,7 @@ from pallas_kernels.common import block_map, masking
 from pallas_kernels.common.block_map import BLOCK, WORD
 from pallas_kernels.common.contract import Inputs, Masks, Options
 from pallas_kernels.common.masking import Band, Index
+from pallas_kernels.mosaic import launching
 from pallas_kernels.mosaic.operands import Bands, PerPosition, at_head, static
 from pallas_kernels.mosaic.refs import Ref
 from pallas_kernels.mosaic.scores import ScoreMods, ScoreTile
@@ -98,8 +99,10 @@ class Mainloop:
             body(Program(loop, refs[-1], owners), *inputs, jax.tree.unflatten(tree, refs[:-1]))
 
         programs = owners[0] * owners[1] * self.row_tiles
-        launch = pipeline.launch(kernel, self.name, tuple(types), shared, programs, tiles.warpgroups)
-        return jax.tree.unflatten(tree, launch(self, tuple(arrays)))
+        run = launching.launch(
+            kernel, tuple(types), shared, programs, tiles.warpgroups, name=f"turing_{self.name}"
+        )
+        return jax.tree.unflatten(tree, run(self, tuple(arrays)))
 
 
 def _route(blocks: block_map.BlockMap, tiles: Tiles) -> jax.Array:

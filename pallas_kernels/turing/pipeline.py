@@ -6,7 +6,8 @@
     sync                    every warp's part is there
     compute
 
-Programs never wait for each other.
+No barrier is placed for a kernel, so all sharing between threads goes through `Stream`. Programs never wait
+for each other.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +16,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common.masking import Index
 from pallas_kernels.turing import copies
@@ -57,28 +57,6 @@ class Stream(NamedTuple):
         if self.stages > 1:  # an earlier run may still be reading
             copies.sync()
         return lax.while_loop(lambda carry: carry[0].block < self.end, turn, start)[-1]
-
-
-def launch(
-    body: Callable[..., None], name: str, results: Any, scratch: Any, programs: int, warpgroups: int
-) -> Any:
-    """The kernel as a function. `body` takes the operands, then the results, then `scratch`."""
-    return plgpu.kernel(
-        body,
-        out_type=results,
-        scratch_types=[scratch],
-        grid=(programs,),
-        grid_names=("program",),
-        num_threads=warpgroups,
-        thread_name="warpgroup",
-        kernel_name=f"turing_{name}",
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True,
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-            reduction_scratch_bytes=0,
-            unsafe_no_auto_barriers=True,  # all sharing between threads goes through `Stream`
-        ),
-    )
 
 
 def coordinates(*sizes: int) -> list[Index]:

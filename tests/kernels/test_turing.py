@@ -11,7 +11,8 @@ import pytest
 
 import jaxattn
 from pallas_kernels.common.contract import Hardware, Inputs, Masks, Options, Upstream
-from pallas_kernels.turing import backward, copies, decode, decode_refusal, forward, pipeline
+from pallas_kernels.mosaic import launching
+from pallas_kernels.turing import backward, copies, decode, decode_refusal, forward
 from pallas_kernels.turing.mainloop import Mainloop
 from tests.kernels.conftest import ON_GPU
 from tests.kernels.reference import check, operands
@@ -50,7 +51,7 @@ def test_eight_warps_fit_the_shared_memory_of_a_t4(monkeypatch, dim, greedy):
     """With four, each of its schedulers would idle whenever its one warp waits."""
     used = {}
 
-    def launch(body, name, results, scratch, programs, warpgroups):
+    def launch(body, results, scratch, programs, warpgroups, *, name):
         sizes = [math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in jax.tree.leaves(scratch)]
         used[name] = sum(size + -size % 1024 for size in sizes) * 2 // warpgroups
         return lambda *_: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), results)
@@ -60,7 +61,7 @@ def test_eight_warps_fit_the_shared_memory_of_a_t4(monkeypatch, dim, greedy):
         upstream = Upstream(lse, out, lse, out, out, centre=out[:, 0])
         return backward(inputs, masks, OPTIONS, upstream, jnp.float16)
 
-    monkeypatch.setattr(pipeline, "launch", launch)
+    monkeypatch.setattr(launching, "launch", launch)
     x, ids = Shape((1, 1024, 2, dim), "float16"), Shape((1, 1024), "int32")
     masks = Masks(query_segments=ids, key_segments=ids, dropout_seeds=Shape((1, 2, 4), "uint32"))
     bias = Shape((1, 2, 1024, 1024), "float32")

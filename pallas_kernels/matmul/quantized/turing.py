@@ -21,6 +21,7 @@ from pallas_kernels.common.varying import vary_like
 from pallas_kernels.matmul.grouped import cut
 from pallas_kernels.matmul.quantized import BLOCK, Quantized, turing_plan, widening
 from pallas_kernels.matmul.quantized.turing_plan import Plan
+from pallas_kernels.mosaic import launching
 from pallas_kernels.mosaic.fragments import STRIP, TILE, along_rows, load_per_row, zeros
 from pallas_kernels.mosaic.refs import Ref
 from pallas_kernels.turing import copies, pipeline, products, windows
@@ -98,7 +99,7 @@ def _launch(
 
     result = jax.ShapeDtypeStruct((plan.splits, rows, outputs), jnp.float32 if plan.splits > 1 else out_dtype)
     buffers = [view.buffer() for view in views]
-    run = pipeline.launch(kernel, "quantized", result, buffers, math.prod(grid), warpgroups=1)
+    run = launching.launch(kernel, result, buffers, math.prod(grid), warpgroups=1, name="turing_quantized")
     parts = vary_like(run(x, matrices, tiles), (x, matrices, tiles))
     return parts.sum(0).astype(out_dtype) if plan.splits > 1 else parts[0]
 
