@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 from jaxattn.attention.vjp import RESIDUAL_NAME
@@ -24,7 +23,7 @@ from jaxattn.model.fp8 import with_fp8
 from jaxattn.model.layers import Norm, Residual
 from jaxattn.model.lora import is_factor
 from jaxattn.model.tensor_parallel import own_shard
-from jaxattn.model.weights import map_weights, named_weights, with_weights
+from jaxattn.model.weights import copy_of, map_weights, named_weights, with_weights
 from pallas_kernels.common.varying import vary_like
 
 from .balance import Balance, are_tokens
@@ -154,7 +153,7 @@ class Learner:
         """What this device's tokens add to the loss and to its gradient."""
         scale_or_one = 1.0 if scale is None else scale
         trained = {name: weights[name] for name in self.trained}
-        model = with_fp8(self.model) if self.fp8 else nnx.clone(self.model)
+        model = with_fp8(self.model) if self.fp8 else copy_of(self.model)
         if scale is not None:
             model.set_attributes(Norm, narrow_gradient=True)
         learner = dataclasses.replace(self, model=model)

@@ -143,9 +143,8 @@ def _threshold(logits: Array, weights: Array, needed: Array) -> UInt32[Array, "b
     def next_digit(done: Array, found: Array) -> Array:
         shift = jnp.asarray(32 - _BITS_A_PASS * (done + 1), jnp.uint32)
         candidates = found | (digits << shift)
-        above = jnp.where(ordered[:, None] >= candidates[..., None], weights[:, None], 0).sum(
-            2, weights.dtype
-        )
+        is_above = ordered[:, None] >= candidates[..., None]
+        above = jnp.where(is_above, weights[:, None], 0).sum(2, weights.dtype)
         return found | ((above >= needed).sum(1, jnp.uint32, keepdims=True) << shift)
 
     # A loop's turn costs a GPU more than the pass itself; a CPU would only compile for longer.

@@ -78,9 +78,9 @@ def _to_4_bits(groups: Array) -> tuple[Array, Array, Array]:
         squares = jnp.square((codes - zeros) * (scales / unit) - groups / unit)
         return (squares * 2**24).astype(jnp.int32).sum(1, keepdims=True)
 
-    choices = jnp.array([(x, x * 2 / 15) for x in _CLIPPINGS], jnp.float32).T
-    best = jnp.stack([error(*rounded(*choice)) for choice in choices.T]).argmin(0)
-    codes, scales, zeros = rounded(*choices[:, best])
+    choices = jnp.array([(x, x * 2 / 15) for x in _CLIPPINGS], jnp.float32)  # and the factor on `half`
+    best = jnp.stack([error(*rounded(*choice)) for choice in choices]).argmin(0)
+    codes, scales, zeros = rounded(choices[best, 0], choices[best, 1])
     return pack(codes.ravel()), scales.astype(jnp.bfloat16), zeros.astype(jnp.uint8)
 
 
