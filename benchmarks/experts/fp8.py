@@ -44,11 +44,16 @@ def with_gradients(fp8: bool, layer: Experts, x: jax.Array, routing: Routing) ->
     return out, pull(x)
 
 
+@jax.jit
+def relative_error(x: jax.Array, y: jax.Array) -> jax.Array:
+    x, y = x.astype(jnp.float32), y.astype(jnp.float32)
+    return jnp.linalg.norm(y - x) / jnp.linalg.norm(x)
+
+
 def row(case: str) -> list[str]:
     given = operands(*CASES[case])
     plain, fp8 = (functools.partial(with_gradients, x, *given) for x in (False, True))
-    pairs = zip(*(jax.tree.leaves(jax.device_get(call())) for call in (plain, fp8)), strict=True)
-    errors = (np.linalg.norm(np.float32(y) - np.float32(x)) / np.linalg.norm(np.float32(x)) for x, y in pairs)
+    errors = [*map(relative_error, jax.tree.leaves(plain()), jax.tree.leaves(fp8()))]
     before, after = (timing.time_jax(call).seconds * 1e3 for call in (plain, fp8))
     return [case, f"{before:.2f}", f"{after:.2f}", f"{before / after:.2f}", f"{max(errors):.1%}"]
 
