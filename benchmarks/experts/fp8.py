@@ -14,6 +14,7 @@ from flax import nnx
 
 from benchmarks import report, timing
 from benchmarks.floor import QWEN3_30B
+from benchmarks.jax_contenders import relative_error
 from jaxattn.hardware import current_hardware
 from jaxattn.model import GPTConfig
 from jaxattn.model.experts import Experts
@@ -44,18 +45,13 @@ def with_gradients(fp8: bool, layer: Experts, x: jax.Array, routing: Routing) ->
     return out, pull(x)
 
 
-@jax.jit
-def relative_error(x: jax.Array, y: jax.Array) -> jax.Array:
-    x, y = x.astype(jnp.float32), y.astype(jnp.float32)
-    return jnp.linalg.norm(y - x) / jnp.linalg.norm(x)
-
-
 def row(case: str) -> list[str]:
     given = operands(*CASES[case])
     plain, fp8 = (functools.partial(with_gradients, x, *given) for x in (False, True))
-    errors = [*map(relative_error, jax.tree.leaves(plain()), jax.tree.leaves(fp8()))]
+    pairs = zip(jax.tree.leaves(fp8()), jax.tree.leaves(plain()), strict=True)
+    error = max(relative_error(got.astype(jnp.float32), wanted.astype(jnp.float32)) for got, wanted in pairs)
     before, after = (timing.time_jax(call).seconds * 1e3 for call in (plain, fp8))
-    return [case, f"{before:.2f}", f"{after:.2f}", f"{before / after:.2f}", f"{max(errors):.1%}"]
+    return [case, f"{before:.2f}", f"{after:.2f}", f"{before / after:.2f}", f"{error:.1%}"]
 
 
 def main() -> None:
